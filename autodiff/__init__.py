@@ -1,0 +1,1 @@
+"""A reverse-mode autodiff compiler for PyTorch."""

@@ -1,0 +1,1 @@
+"""From Python to a graph, the guards that keep it valid, and the effects to replay."""

@@ -1,0 +1,1 @@
+"""Differentiation: formulas, the reverse sweep, and the split into f and df."""

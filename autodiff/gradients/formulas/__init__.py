@@ -1,0 +1,7 @@
+"""One gradient formula for each op. The files mirror those of the ops."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -1,0 +1,1 @@
+"""Generated kernels: one description, and an emitter for each device."""

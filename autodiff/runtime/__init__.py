@@ -1,0 +1,1 @@
+"""Running graphs, and joining them to torch's autograd."""

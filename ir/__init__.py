@@ -1,0 +1,5 @@
+"""The intermediate representation: graphs, types, op definitions, and text in and out."""
+
+from autodiff.ir import ops
+
+ops.load()

@@ -1,0 +1,36 @@
+"""Keys for random draws: a different one for each draw, and for each step of each loop round it."""
+
+from __future__ import annotations
+
+import torch
+
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder, builder
+from autodiff.ir.graph import Graph, Value
+from autodiff.ir.types import INT
+
+
+def fresh_key(device: torch.device) -> Value:
+    """The enclosing loops are those whose bodies the current builders are writing."""
+    level: Builder | None = builder()
+    graph = builder().graph
+    graph.draws += 1
+    key = ops.fold_key(_seed(graph, device), graph.draws)
+    blocks = {}
+    while level is not None and level.graph is graph:
+        blocks[level.block] = None
+        level = level.outer
+    for block in reversed(blocks):
+        if block is not graph.block and block.parameters and block.parameters[0].type == INT:
+            key = ops.fold_key(key, block.parameters[0])
+    return key
+
+
+def _seed(graph: Graph, device: torch.device) -> Value:
+    where = graph.constant(device)
+    for node in where.users:
+        if node.op is ops.seed:
+            return node.output
+    assert where.node is not None
+    with Builder(where.node.next):
+        return ops.seed(where)

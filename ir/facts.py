@@ -1,0 +1,178 @@
+"""What is known about a graph's sizes. Shape rules ask here, and it proves, guards or raises."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from autodiff.ir.errors import ShapeError, UndecidableError
+from autodiff.ir.sizes import (
+    UNKNOWN,
+    Apply,
+    Size,
+    Symbol,
+    as_symbol,
+    format_size,
+    hint_of,
+    proves_nonnegative,
+    split_linear,
+    substitute,
+    symbols_of,
+    terms_of,
+)
+
+
+class Condition(NamedTuple):
+    """`size <relation> 0`."""
+
+    size: Size
+    relation: Literal["==", "!=", ">="]
+
+    def __str__(self) -> str:
+        return f"{format_size(self.size, _defined_name)} {self.relation} 0"
+
+
+def _defined_name(symbol: Symbol) -> str:
+    if symbol.definition is None:
+        return symbol.name
+    return f"({format_size(symbol.definition, _defined_name)})"
+
+
+class SizeFacts:
+    """While `capturing`, an open question is settled by the hints and becomes a guard."""
+
+    def __init__(self, capturing: bool = False) -> None:
+        self.capturing = capturing
+        self.guards: list[Condition] = []
+        self.unchecked: list[tuple[Condition, str]] = []  # The builder turns these into asserts.
+        self.replacements: dict[Symbol, Size] = {}
+        self._known: list[Condition] = []
+
+    def resolve(self, size: Size) -> Size:
+        """`size` without the symbols that guards have shown equal to something else."""
+        return substitute(size, self.replacements) if self.replacements else size
+
+    # Proofs add no guard.
+
+    def proves(self, condition: Condition) -> bool:
+        size, relation = self.resolve(condition.size), condition.relation
+        if isinstance(size, int):
+            return {"==": size == 0, "!=": size != 0, ">=": size >= 0}[relation]
+        if size is UNKNOWN:
+            return False
+        known = [self.resolve(fact.size) for fact in self._known if fact.relation == relation]
+        if relation == ">=":
+            return any(proves_nonnegative(size - fact) for fact in (0, *known))
+        if size in known or -size in known:
+            return True
+        if relation == "==":
+            return self.proves_at_most(size, 0) and self.proves_at_most(0, size)
+        return self.proves_at_most(size, -1) or self.proves_at_most(1, size)
+
+    def proves_equal(self, left: Size | Sequence[Size], right: Size | Sequence[Size]) -> bool:
+        if isinstance(left, Sequence) or isinstance(right, Sequence):
+            assert isinstance(left, Sequence) and isinstance(right, Sequence)
+            return len(left) == len(right) and all(map(self.proves_equal, left, right))
+        if isinstance(left, int) and isinstance(right, int):
+            return left == right
+        return self.proves(Condition(left - right, "=="))
+
+    def proves_at_most(self, left: Size, right: Size) -> bool:
+        return self.proves(Condition(right - left, ">="))
+
+    # Decisions guard what they cannot prove.
+
+    def decide(self, condition: Condition) -> bool:
+        if self.proves(condition):
+            return True
+        opposite = negate(condition)
+        if self.proves(opposite):
+            return False
+        hint = hint_of(condition.size)
+        if hint is None or not self.capturing:
+            raise UndecidableError(f"whether {condition} is only known at run time")
+        holds = self.proves(Condition(hint, condition.relation))
+        self._guard(condition if holds else opposite)
+        return holds
+
+    def equal(self, left: Size, right: Size) -> bool:
+        if isinstance(left, int) and isinstance(right, int):
+            return left == right
+        return self.decide(Condition(left - right, "=="))
+
+    def at_most(self, left: Size, right: Size) -> bool:
+        return self.decide(Condition(right - left, ">="))
+
+    def specialize(self, size: Size) -> int:
+        """The size's present value, guarded."""
+        hint = hint_of(self.resolve(size))
+        if hint is None or not self.equal(size, hint):
+            raise UndecidableError(f"the value of {size} is only known at run time")
+        return hint
+
+    # Requirements raise when they fail, and are checked at run time when they depend on data.
+
+    def require(self, condition: Condition, message: str) -> None:
+        try:
+            holds = self.decide(condition)
+        except UndecidableError:
+            if self.capturing and condition.size is not UNKNOWN:
+                self.unchecked.append((condition, message))
+            return
+        if not holds:
+            raise ShapeError(message)
+
+    def require_equal(self, left: Size, right: Size, what: str) -> None:
+        if left != right:
+            self.require(Condition(left - right, "=="), f"{what} differ: {left} and {right}")
+
+    def require_at_most(self, left: Size, right: Size, message: str) -> None:
+        self.require(Condition(right - left, ">="), message)
+
+    def _guard(self, condition: Condition) -> None:
+        condition = condition._replace(size=self.resolve(condition.size))
+        self.guards.append(condition)
+        if condition.relation == "==" and self._eliminate(condition.size):
+            return
+        self._known.append(condition)
+        if condition.relation == ">=" and len(symbols_of(condition.size)) == 1:
+            (symbol,) = symbols_of(condition.size)
+            factor, rest = split_linear(condition.size, symbol)
+            if isinstance(factor, int) and isinstance(rest, int):
+                if factor > 0:
+                    symbol.low = -(rest // factor)
+                else:
+                    symbol.high = rest // -factor
+
+    def _eliminate(self, zero: Size) -> bool:
+        """Solve `zero == 0` for one symbol, so that equal sizes become equal expressions."""
+        for symbol in sorted(symbols_of(zero), key=lambda s: s.order, reverse=True):
+            factor, rest = split_linear(zero, symbol)
+            if isinstance(factor, int) and factor and symbol not in symbols_of(rest):
+                if all(coefficient % factor == 0 for coefficient in terms_of(rest).values()):
+                    self._replace(symbol, -rest // factor)
+                    return True
+        for monomial in terms_of(zero):
+            atom = monomial[0] if len(monomial) == 1 else None
+            if isinstance(atom, Apply) and atom.function == "floordiv":
+                dividend, divisor = as_symbol(atom.left), atom.right
+                if dividend is None or not isinstance(divisor, int):
+                    continue
+                if atom.left % divisor in (zero, -zero):
+                    low = -(-dividend.low // divisor) if isinstance(dividend.low, int) else None
+                    whole = atom.left // divisor
+                    part = Symbol(f"{dividend.name}_{divisor}", low, None, hint_of(whole), whole)
+                    self._replace(dividend, part.size * divisor)
+                    return True
+        return False
+
+    def _replace(self, symbol: Symbol, size: Size) -> None:
+        change = {symbol: size}
+        self.replacements = {s: substitute(old, change) for s, old in self.replacements.items()}
+        self.replacements[symbol] = size
+
+
+def negate(condition: Condition) -> Condition:
+    if condition.relation == ">=":
+        return Condition(-condition.size - 1, ">=")
+    return Condition(condition.size, "!=" if condition.relation == "==" else "==")

@@ -1,0 +1,55 @@
+"""Ops that differentiation adds or obeys. At run time an undefined gradient is None."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from autodiff.ir.facts import SizeFacts
+from autodiff.ir.ops.registry import GENERIC, NO_GRADIENT, PURE, declare, op
+from autodiff.ir.types import BOOL, TensorType, Type
+
+grad_of = declare("prim::GradOf[name](Tensor... gradients) -> Tensor...", {PURE})
+"""Its block, which has no parameters, runs unless all the gradients are undefined."""
+
+autograd_zero = declare("prim::AutogradZero() -> Tensor", {PURE, NO_GRADIENT}, lambda: None)
+"""An undefined gradient."""
+
+custom_gradient = declare(
+    "prim::CustomGradient[name, results](Tensor... operands) -> Tensor...",
+    {PURE},
+    lambda *operands, name, results: operands[:results],
+)
+"""Returns its first `results` operands, and routes their gradients to the remaining operands.
+
+The block is the derivative, and runs only where differentiation copies it. It takes a gradient
+for each output (zeros for an undefined one), then the outputs themselves. It returns a gradient
+or the constant None for each remaining operand, and may use any value in scope at the node.
+"""
+
+
+@op(
+    "prim::AutogradAdd(Tensor x, Tensor y) -> Tensor",
+    {PURE, GENERIC},
+    lambda x, y: y if x is None else x if y is None else x + y,
+)
+def autograd_add(sizes: SizeFacts, x: Type, y: Type) -> Type:
+    return x if isinstance(x, TensorType) else y
+
+
+@op(
+    "prim::AnyDefined(Tensor... gradients) -> bool",
+    {PURE, GENERIC, NO_GRADIENT},
+    lambda *gradients: any(gradient is not None for gradient in gradients),
+)
+def any_defined(sizes: SizeFacts, *gradients: Any) -> Type:
+    return BOOL
+
+
+@op(
+    "prim::DefinedIf(Tensor gradient, bool condition) -> Tensor",
+    {PURE, GENERIC},
+    lambda gradient, condition: gradient if condition else None,
+)
+def defined_if(sizes: SizeFacts, gradient: Type, condition: Any) -> Type:
+    """For a gradient that only a taken branch, or a loop with some trips, defines."""
+    return gradient

@@ -1,0 +1,62 @@
+"""Indexing by tensors. All of torch's gathers and scatters reduce to these three.
+
+The indices are `Long`, broadcast together, and address the leading dimensions. They are not
+negative. Whoever emits one of these ops asserts that they are in range: kernels only clamp.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from autodiff.ir.errors import ShapeError
+from autodiff.ir.facts import SizeFacts
+from autodiff.ir.ops.registry import PURE, declare
+from autodiff.ir.ops.rules import broadcast, same_device, same_dtype
+from autodiff.ir.types import TensorType
+
+
+def _gathered(sizes: SizeFacts, x: TensorType, *indices: TensorType) -> TensorType:
+    if not 0 < len(indices) <= x.rank:
+        raise ShapeError(f"{len(indices)} indices do not fit {x}")
+    if any(index.dtype != torch.int64 for index in indices):
+        raise ShapeError("indices must be of dtype int64")
+    same_device(x, *indices)
+    picked = broadcast(sizes, (index.sizes for index in indices))
+    return x.with_sizes(picked + x.sizes[len(indices) :])
+
+
+def _scattered(
+    sizes: SizeFacts, x: TensorType, source: TensorType, *indices: TensorType
+) -> TensorType:
+    slots = _gathered(sizes, x, *indices)
+    same_dtype(x, source)
+    same_device(x, source)
+    for wanted, given in zip(slots.sizes, source.sizes_of_rank(slots.rank), strict=True):
+        sizes.require_equal(wanted, given, "the sizes of the indexed part and of the source")
+    return x
+
+
+def _put(accumulate: bool) -> Callable[..., torch.Tensor]:
+    return lambda x, source, *indices: x.index_put(indices, source, accumulate)
+
+
+gather = declare(
+    "prim::Gather(Tensor x, Tensor... indices) -> Tensor",
+    {PURE},
+    lambda x, *indices: torch.ops.aten.index(x, indices),
+    _gathered,
+)
+scatter_put = declare(
+    "prim::ScatterPut(Tensor x, Tensor source, Tensor... indices) -> Tensor",
+    {PURE},
+    _put(accumulate=False),
+    _scattered,
+)
+scatter_add = declare(
+    "prim::ScatterAdd(Tensor x, Tensor source, Tensor... indices) -> Tensor",
+    {PURE},
+    _put(accumulate=True),
+    _scattered,
+)

@@ -1,0 +1,128 @@
+"""How an op is declared: its signature, traits, shape rule and eager implementation."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from attrs import define
+
+
+class Trait(enum.Enum):
+    PURE = "has no effect, and equal inputs give equal outputs"
+    POINTWISE = "works on each element alone, broadcasting its operands"
+    VIEW = "picks or rearranges elements of its first input, and computes nothing"
+    REDUCTION = "folds dimensions of its first input"
+    PRODUCT = "is a matrix product"
+    COSTLY = "takes many instructions for each element"
+    NO_GRADIENT = "has outputs that never require a gradient"
+    GENERIC = "has a shape rule that accepts `Tensor` and sizes known only at run time"
+
+
+PURE, POINTWISE, VIEW, REDUCTION, PRODUCT, COSTLY, NO_GRADIENT, GENERIC = Trait
+
+NO_DEFAULT: Any = object()
+_DEFAULTS = {"1": 1, "0": 0, "False": False, "True": True, "None": None}
+
+current_builder: ContextVar[Any] = ContextVar("builder")
+
+
+class Parameter(NamedTuple):
+    """`kind` is a type's name. `Operand` is a tensor or a number; `...` takes all the rest."""
+
+    kind: str
+    name: str
+    default: Any = NO_DEFAULT
+
+
+@define(eq=False, repr=False)
+class Op:
+    """Calling an op emits a node with the current builder."""
+
+    kind: str
+    parameters: tuple[Parameter, ...]
+    attribute_names: tuple[str, ...]
+    returns_many: bool
+    traits: frozenset[Trait]
+    # Takes SizeFacts, then a Python value for each constant and a type for each other input.
+    shape_rule: Callable[..., Any] | None
+    eager: Callable[..., Any] | None
+    # Runs before a node is emitted. It returns new arguments, or a value that makes the node moot.
+    prepare: Callable[..., Any] | None = None
+    # The op in terms of simpler ones, for kernels. It runs after differentiation, and may decline
+    # by returning None.
+    expansion: Callable[..., Any] | None = None
+
+    @property
+    def variadic(self) -> bool:
+        return bool(self.parameters) and self.parameters[-1].kind.endswith("...")
+
+    def __call__(self, *args: Any, **attributes: Any) -> Any:
+        return current_builder.get().emit(self, args, attributes)
+
+    def __repr__(self) -> str:
+        return self.kind
+
+
+BY_KIND: dict[str, Op] = {}
+BY_NAME: dict[str, Op] = {}  # `prim::SumToSize` is `sum_to_size`.
+
+
+def declare(
+    signature: str,
+    traits: Iterable[Trait],
+    eager: Callable[..., Any] | None = None,
+    shape_rule: Callable[..., Any] | None = None,
+    prepare: Callable[..., Any] | None = None,
+) -> Op:
+    """Register `kind[attribute, ...](Type name, ...) -> results`."""
+    parts = re.fullmatch(r"(\w+::(\w+))(?:\[(.*?)\])?\((.*?)\) -> (.+)", signature)
+    if parts is None:
+        raise ValueError(f"malformed op signature: {signature}")
+    kind, name, attributes, parameters, results = parts.groups()
+    if kind in BY_KIND:
+        raise ValueError(f"the op {kind} is already declared")
+    declared = Op(
+        kind,
+        tuple(_parameter(text) for text in parameters.split(", ") if text),
+        tuple(attributes.split(", ")) if attributes else (),
+        results.startswith("(") or results.endswith("..."),
+        frozenset(traits),
+        shape_rule,
+        eager,
+        prepare,
+    )
+    BY_KIND[kind] = declared
+    BY_NAME.setdefault(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower(), declared)
+    return declared
+
+
+def _parameter(text: str) -> Parameter:
+    kind, rest = text.split(" ")
+    name, _, default = rest.partition("=")
+    return Parameter(kind, name, _DEFAULTS[default] if default else NO_DEFAULT)
+
+
+def op(
+    signature: str,
+    traits: Iterable[Trait],
+    eager: Callable[..., Any] | None = None,
+    prepare: Callable[..., Any] | None = None,
+) -> Callable[[Callable[..., Any]], Op]:
+    """Declare an op by decorating its shape rule."""
+    return lambda shape_rule: declare(signature, traits, eager, shape_rule, prepare)
+
+
+def expansion_of(target: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(expansion: Callable[..., Any]) -> Callable[..., Any]:
+        target.expansion = expansion
+        return expansion
+
+    return register
+
+
+CONSTANT = declare("prim::Constant[value]() -> Any", {PURE, NO_GRADIENT})
+RETURN = declare("prim::Return(Any... results) -> ()", ())

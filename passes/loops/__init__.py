@@ -1,0 +1,1 @@
+"""Rewrites across the steps of a loop, one to a file."""

@@ -1,0 +1,35 @@
+"""Fixtures that every test may use."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+EXPECT = Path(__file__).parent.parent / "expect"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--accept", action="store_true", help="rewrite the golden graphs in expect/")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def expect(request):
+    """`expect(name, graph)` compares the graph's text with `expect/<name>.ir`."""
+
+    def compare(name, graph):
+        path = EXPECT / f"{name}.ir"
+        if request.config.getoption("--accept"):
+            path.write_text(str(graph))
+        assert str(graph) == path.read_text(), "if the change is right, rerun with --accept"
+
+    return compare
