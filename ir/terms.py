@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from autodiff.ir import ops
+from autodiff.ir.builder import facts
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.views import replace_at
+from autodiff.ir.ops.rules import broadcast
+from autodiff.ir.sizes import Size, product
 from autodiff.ir.types import TensorType
 
 
@@ -33,6 +36,20 @@ def move_dim(x: Value, source: int, target: int) -> Value:
     return ops.permute(x, order)
 
 
+def _front_order(rank: int, dims: Sequence[int]) -> list[int]:
+    return [*dims, *(dim for dim in range(rank) if dim not in dims)]
+
+
+def to_front(x: Value, dims: Sequence[int]) -> Value:
+    return ops.permute(x, _front_order(x.rank, dims))
+
+
+def from_front(x: Value, dims: Sequence[int]) -> Value:
+    """Undoes `to_front`."""
+    order = _front_order(x.rank, dims)
+    return ops.permute(x, [order.index(dim) for dim in range(x.rank)])
+
+
 def matrix_transpose(x: Value) -> Value:
     return move_dim(x, x.rank - 1, x.rank - 2)
 
@@ -45,3 +62,28 @@ def positions(x: Value, dim: int) -> Value:
     """Each element's index along `dim`, shaped to broadcast against `x`."""
     shape = [size if at == dim else 1 for at, size in enumerate(x.sizes)]
     return ops.reshape(ops.iota(x.sizes[dim], x.device), shape)
+
+
+def flatten(x: Value) -> Value:
+    return ops.reshape(x, [product(x.sizes)])
+
+
+def pad_with(x: Value, dim: int, before: Size, after: Size, value: Any = 0) -> Value:
+    """`x` between two runs of `value`, whose lengths are not negative."""
+    low, high = (
+        [filled(x.type.with_sizes(replace_at(x.sizes, dim, n)), value)] if n != 0 else []
+        for n in (before, after)
+    )
+    return ops.concat(*low, x, *high, dim=dim)
+
+
+def matrix_product(x: Value, y: Value) -> Value:
+    """The product of the last two dimensions. The others broadcast."""
+    (*left, rows, inner), (*right, depth, columns) = x.sizes, y.sizes
+    if not right:
+        flat = ops.mm(ops.reshape(x, (product(left) * rows, inner)), y)
+        return ops.reshape(flat, (*left, rows, columns))
+    batch = broadcast(facts(), (left, right))
+    x = ops.reshape(ops.expand(x, (*batch, rows, inner)), (product(batch), rows, inner))
+    y = ops.reshape(ops.expand(y, (*batch, depth, columns)), (product(batch), depth, columns))
+    return ops.reshape(ops.bmm(x, y), (*batch, rows, columns))

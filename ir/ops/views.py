@@ -134,7 +134,7 @@ window = op(
 """A slice given by its length, so that `start` alone may be a run-time value."""
 
 
-def _check_fits(sizes: SizeFacts, slot: TensorType, source: TensorType) -> None:
+def check_fits(sizes: SizeFacts, slot: TensorType, source: TensorType) -> None:
     same_dtype(slot, source)
     same_device(slot, source)
     for wanted, given in zip(slot.sizes, source.sizes_of_rank(slot.rank), strict=True):
@@ -150,7 +150,7 @@ def select_scatter(
     sizes: SizeFacts, x: TensorType, source: TensorType, dim: int, index: Size | ScalarType
 ) -> TensorType:
     """A copy of `x` in which `select(x, dim, index)` is `source`."""
-    _check_fits(sizes, _select(sizes, x, dim, index), source)
+    check_fits(sizes, _select(sizes, x, dim, index), source)
     return x
 
 
@@ -171,7 +171,7 @@ def window_scatter(
     sizes: SizeFacts, x: TensorType, source: TensorType, dim: int, start: Any, step: int
 ) -> TensorType:
     check_dim(source, dim)
-    _check_fits(sizes, _window(sizes, x, dim, start, source.sizes[dim], step), source)
+    check_fits(sizes, _window(sizes, x, dim, start, source.sizes[dim], step), source)
     return x
 
 

@@ -1,0 +1,109 @@
+"""Gradients of views, and of the ops that write into or join them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from autodiff.gradients.formulas.table import Gradients, gradient_of
+from autodiff.ir import ops
+from autodiff.ir.builder import facts
+from autodiff.ir.graph import Value
+from autodiff.ir.ops.strided import fold
+from autodiff.ir.sizes import Size
+from autodiff.ir.terms import zeros_like
+
+
+@gradient_of(ops.reshape)
+def reshape_gradient(grad: Value, result: Value, x: Value, size: Any) -> Gradients:
+    return Gradients(x=ops.reshape(grad, x.sizes))
+
+
+@gradient_of(ops.expand)
+def expand_gradient(grad: Value, result: Value, x: Value, size: Any) -> Gradients:
+    return Gradients(x=ops.sum_to_size(grad, x.sizes))
+
+
+@gradient_of(ops.permute)
+def permute_gradient(grad: Value, result: Value, x: Value, dims: Sequence[int]) -> Gradients:
+    return Gradients(x=ops.permute(grad, [dims.index(dim) for dim in range(len(dims))]))
+
+
+@gradient_of(ops.flip)
+def flip_gradient(grad: Value, result: Value, x: Value, dims: Sequence[int]) -> Gradients:
+    return Gradients(x=ops.flip(grad, dims))
+
+
+@gradient_of(ops.select)
+def select_gradient(grad: Value, result: Value, x: Value, dim: int, index: Any) -> Gradients:
+    return Gradients(x=ops.select_scatter(zeros_like(x), grad, dim, index))
+
+
+@gradient_of(ops.window)
+def window_gradient(
+    grad: Value, result: Value, x: Value, dim: int, start: Any, length: Size, step: int
+) -> Gradients:
+    return Gradients(x=ops.window_scatter(zeros_like(x), grad, dim, start, step))
+
+
+@gradient_of(ops.diagonal)
+def diagonal_gradient(grad: Value, result: Value, x: Value, *where: int) -> Gradients:
+    return Gradients(x=ops.diagonal_scatter(zeros_like(x), grad, *where))
+
+
+@gradient_of(ops.unfold)
+def unfold_gradient(
+    grad: Value, result: Value, x: Value, dim: int, size: Size, step: int
+) -> Gradients:
+    return Gradients(x=fold(grad, dim, x.sizes[dim], step))
+
+
+@gradient_of(ops.select_scatter)
+def select_scatter_gradient(
+    grad: Value, result: Value, x: Value, source: Value, dim: int, index: Any
+) -> Gradients:
+    return Gradients(
+        x=ops.select_scatter(grad, zeros_like(source), dim, index),
+        source=ops.select(grad, dim, index),
+    )
+
+
+@gradient_of(ops.window_scatter)
+def window_scatter_gradient(
+    grad: Value, result: Value, x: Value, source: Value, dim: int, start: Any, step: int
+) -> Gradients:
+    return Gradients(
+        x=ops.window_scatter(grad, zeros_like(source), dim, start, step),
+        source=ops.window(grad, dim, start, source.sizes[dim], step),
+    )
+
+
+@gradient_of(ops.diagonal_scatter)
+def diagonal_scatter_gradient(
+    grad: Value, result: Value, x: Value, source: Value, *where: int
+) -> Gradients:
+    return Gradients(
+        x=ops.diagonal_scatter(grad, zeros_like(source), *where), source=ops.diagonal(grad, *where)
+    )
+
+
+@gradient_of(ops.constant_chunk)
+def constant_chunk_gradient(
+    grads: Sequence[Value | None], results: Sequence[Value], x: Value, chunks: int, dim: int
+) -> Gradients:
+    pairs = zip(grads, results, strict=True)
+    parts = [zeros_like(part) if grad is None else grad for grad, part in pairs]
+    return Gradients(x=ops.concat(*parts, dim=dim))
+
+
+@gradient_of(ops.concat)
+def concat_gradient(grad: Value, result: Value, *parts: Value, dim: int) -> Gradients:
+    lengths = [part.sizes[dim] for part in parts]
+    if all(facts().proves_equal(length, lengths[0]) for length in lengths):
+        return Gradients(parts=list(ops.constant_chunk(grad, chunks=len(parts), dim=dim)))
+    pieces = []
+    start: Size = 0
+    for length in lengths:
+        pieces.append(ops.window(grad, dim, start, length))
+        start += length
+    return Gradients(parts=pieces)
