@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from autodiff.ir.errors import ShapeError, UndecidableError
@@ -47,6 +48,21 @@ class SizeFacts:
         self.unchecked: list[tuple[Condition, str]] = []  # The builder turns these into asserts.
         self.replacements: dict[Symbol, Size] = {}
         self._known: list[Condition] = []
+        self._symbols_made = 0
+
+    def fresh_symbol(self, stem: str, low: Size | None = 0, high: Size | None = None) -> Symbol:
+        """A symbol with no hint, and a name of its own."""
+        self._symbols_made += 1
+        return Symbol(f"{stem}{self._symbols_made}", low, high)
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Within this, no question adds a guard."""
+        was, self.capturing = self.capturing, False
+        try:
+            yield
+        finally:
+            self.capturing = was
 
     def resolve(self, size: Size) -> Size:
         """`size` without the symbols that guards have shown equal to something else."""

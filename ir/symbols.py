@@ -38,8 +38,8 @@ def bound_by(values: Iterable[Value]) -> list[Symbol]:
     return known
 
 
-def symbols_used(node: Node) -> set[Symbol]:
-    """The symbols in the node's types and constants, its blocks included."""
+def own_symbols(node: Node) -> set[Symbol]:
+    """The symbols in the node's types and constants."""
     found: set[Symbol] = set()
     for value in (*node.inputs, *node.outputs):
         found |= symbols_in(value.type)
@@ -47,6 +47,12 @@ def symbols_used(node: Node) -> set[Symbol]:
             literal = value.literal
             items = literal if isinstance(literal, tuple) else (literal,)
             found |= symbols_of(*(item for item in items if isinstance(item, Expr)))
+    return found
+
+
+def symbols_used(node: Node) -> set[Symbol]:
+    """The symbols in the node's types and constants, its blocks included."""
+    found = own_symbols(node)
     for block in node.blocks if node.subgraph is None else [node.subgraph.block]:
         for inner in (*block.nodes, block.end):
             found |= symbols_used(inner)

@@ -1,0 +1,70 @@
+"""The driver: it runs passes in order, and verifies, logs and times each. A pass only transforms.
+
+AUTODIFF_VERIFY=1 verifies the graph after each pass. AUTODIFF_LOG=passes prints it to stderr.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import TypeAlias
+
+from autodiff.ir.errors import VerifyError
+from autodiff.ir.graph import Graph
+from autodiff.ir.verify import verify
+
+Pass: TypeAlias = Callable[[Graph], object]
+"""Changes a graph in place. It returns False if it is sure that it changed nothing."""
+
+
+class Pipeline:
+    """A list of passes, itself a pass. With `rounds`, it repeats until nothing changes."""
+
+    def __init__(self, *passes: Pass, rounds: int = 1) -> None:
+        self.passes, self.rounds = passes, rounds
+
+    def __call__(self, graph: Graph) -> bool:
+        changed = False
+        settled = 0  # How many passes in a row have changed nothing.
+        with graph.facts.frozen():
+            for step in self.passes * self.rounds:
+                if settled == len(self.passes):
+                    break
+                if step(graph) if isinstance(step, Pipeline) else _run(step, graph):
+                    changed, settled = True, 0
+                else:
+                    settled += 1
+        return changed
+
+
+def when(applies: Callable[[Graph], bool], *passes: Pass, rounds: int = 1) -> Pipeline:
+    """A pipeline that is skipped unless `applies(graph)`."""
+    inner = Pipeline(*passes, rounds=rounds)
+
+    class Conditional(Pipeline):
+        def __call__(self, graph: Graph) -> bool:
+            return applies(graph) and inner(graph)
+
+    return Conditional()
+
+
+def _run(step: Pass, graph: Graph) -> bool:
+    name = getattr(getattr(step, "func", step), "__name__", repr(step))
+    started = time.perf_counter()
+    try:
+        changed = step(graph) is not False
+    except Exception as error:
+        error.add_note(f"in the pass {name}")
+        raise
+    if "passes" in os.environ.get("AUTODIFF_LOG", ""):
+        elapsed = (time.perf_counter() - started) * 1e3
+        outcome = f":\n{graph}" if changed else " changed nothing"
+        print(f"{name} ({elapsed:.1f} ms){outcome}", file=sys.stderr)
+    if changed and os.environ.get("AUTODIFF_VERIFY") == "1":
+        try:
+            verify(graph)
+        except VerifyError as error:
+            raise VerifyError(f"after the pass {name}: {error}") from None
+    return changed
