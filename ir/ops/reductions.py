@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from autodiff.ir import ops
 from autodiff.ir.builder import facts
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.facts import SizeFacts
@@ -26,7 +27,12 @@ def reduced_type(x: TensorType, dims: Sequence[int], keepdim: bool) -> TensorTyp
     return x.with_sizes([1 if at in dims else size for at, size in kept])
 
 
-def _require_elements(sizes: SizeFacts, x: TensorType, dims: Sequence[int]) -> None:
+def keep_dims(folded: Value, x: Value, dims: Sequence[int]) -> Value:
+    """A reduction of `x` over `dims`, shaped as with `keepdim`."""
+    return ops.reshape(folded, [1 if at in dims else size for at, size in enumerate(x.sizes)])
+
+
+def require_elements(sizes: SizeFacts, x: TensorType, dims: Sequence[int]) -> None:
     for dim in dims:
         sizes.require_at_most(1, x.sizes[dim], f"dimension {dim} of {x} is empty")
 
@@ -34,7 +40,7 @@ def _require_elements(sizes: SizeFacts, x: TensorType, dims: Sequence[int]) -> N
 def _reduction(name: str, eager: Callable[..., Any], needs_elements: bool = False) -> Op:
     def shape_rule(sizes: SizeFacts, x: TensorType, dims: tuple[int, ...], keepdim: bool) -> Type:
         result = reduced_type(x, dims, keepdim)
-        _require_elements(sizes, x, dims if needs_elements else ())
+        require_elements(sizes, x, dims if needs_elements else ())
         return result
 
     return declare(
@@ -60,7 +66,7 @@ amin = _reduction("amin", torch.amin, needs_elements=True)
 
 def _position(sizes: SizeFacts, x: TensorType, dim: int, keepdim: bool) -> TensorType:
     result = reduced_type(x, [dim], keepdim).with_dtype(torch.int64)
-    _require_elements(sizes, x, [dim])
+    require_elements(sizes, x, [dim])
     return result
 
 

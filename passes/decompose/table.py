@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-Layout = Literal["contiguous", "pointwise", "preserve", "channels", "columns", "view"]
+from autodiff.ir.builder import facts
+from autodiff.ir.errors import UndecidableError
+from autodiff.ir.graph import Value
+from autodiff.ir.sizes import Expr
+
+Layout = Literal["contiguous", "pointwise", "preserve", "cast", "channels", "columns", "view"]
 """The memory layout of eager's result, which capture reproduces.
 
 contiguous: row-major. pointwise: as the tensor arguments' strides suggest. preserve: as the first
-argument, or as `memory_format` says. channels: channels_last if the arguments are. columns: each
-matrix column-major. view: it aliases the first argument, through the VIEW ops that were emitted.
+argument, or as `memory_format` says. cast: like preserve, but if `emit` returns the first argument,
+`copy` is unset and the memory format fits, the result is that very tensor. channels: channels_last
+if the arguments are. columns: each matrix column-major. view: it aliases the first argument,
+through the VIEW ops that were emitted.
 """
 
 
@@ -59,3 +67,20 @@ def decomposes(*names: str, layout: Layout = "contiguous") -> Callable[[_Emit], 
         return emit
 
     return register
+
+
+number_reader: ContextVar[Callable[[Value], Any]] = ContextVar("number_reader")
+"""Set by capture: it returns a run-time number's present value, and guards on it."""
+
+
+def concrete(number: Any) -> Any:
+    """The Python value of an argument that selects what to emit, such as a norm's order."""
+    number = number.literal if isinstance(number, Value) else number
+    if isinstance(number, Expr):
+        return facts().specialize(number)
+    if not isinstance(number, Value):
+        return number
+    reader = number_reader.get(None)
+    if reader is None:
+        raise UndecidableError("an argument that must be a constant is only known at run time")
+    return reader(number)

@@ -1,0 +1,125 @@
+"""Gradients of the composite pointwise ops and of the special functions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from autodiff.gradients.formulas.pointwise import TWO_OVER_ROOT_PI, unary_gradient, zero_gradient
+from autodiff.gradients.formulas.table import Gradients, gradient_of
+from autodiff.ir import ops
+from autodiff.ir.graph import Value
+
+ROOT_TWO_PI = math.sqrt(2 * math.pi)
+
+
+@gradient_of(ops.flat_in)
+def flat_in_gradient(grad: Value, result: Value, value: Value, x: Value) -> Gradients:
+    return Gradients(value=grad, x=zero_gradient(grad))
+
+
+@gradient_of(ops.clamp_min)
+def clamp_min_gradient(grad: Value, result: Value, x: Value, low: Any) -> Gradients:
+    return Gradients(x=ops.where(x >= low, grad, 0), low=ops.where(x < low, grad, 0))
+
+
+@gradient_of(ops.clamp_max)
+def clamp_max_gradient(grad: Value, result: Value, x: Value, high: Any) -> Gradients:
+    return Gradients(x=ops.where(x <= high, grad, 0), high=ops.where(x > high, grad, 0))
+
+
+@gradient_of(ops.clamp)
+def clamp_gradient(grad: Value, result: Value, x: Value, low: Any, high: Any) -> Gradients:
+    return Gradients(
+        x=ops.where((x >= low) & (x <= high), grad, 0),
+        low=ops.where((x < low) & ops.lt(low, high), grad, 0),
+        high=ops.where((x > high) | ops.lt(high, low), grad, 0),
+    )
+
+
+@gradient_of(ops.lerp)
+def lerp_gradient(grad: Value, result: Value, start: Value, end: Value, weight: Any) -> Gradients:
+    return Gradients(
+        start=grad * ops.sub(1, weight), end=grad * weight, weight=grad * (end - start)
+    )
+
+
+@gradient_of(ops.hypot)
+def hypot_gradient(grad: Value, result: Value, x: Value, y: Value) -> Gradients:
+    return Gradients(x=grad * x / result, y=grad * y / result)
+
+
+@gradient_of(ops.logaddexp)
+def logaddexp_gradient(grad: Value, result: Value, x: Value, y: Value) -> Gradients:
+    return Gradients(x=grad / ((y - x).exp() + 1), y=grad / ((x - y).exp() + 1))
+
+
+@gradient_of(ops.logaddexp2)
+def logaddexp2_gradient(grad: Value, result: Value, x: Value, y: Value) -> Gradients:
+    return Gradients(x=grad / ((y - x).exp2() + 1), y=grad / ((x - y).exp2() + 1))
+
+
+@gradient_of(ops.xlogy)
+def xlogy_gradient(grad: Value, result: Value, x: Any, y: Any) -> Gradients:
+    undefined = ops.eq(x, 0) & ops.le(y, 0)
+    return Gradients(x=ops.where(undefined, 0, ops.xlogy(grad, y)), y=grad * x / y)
+
+
+@gradient_of(ops.xlog1py)
+def xlog1py_gradient(grad: Value, result: Value, x: Any, y: Any) -> Gradients:
+    undefined = ops.eq(x, 0) & ops.le(y, -1)
+    return Gradients(x=ops.where(undefined, 0, ops.xlog1py(grad, y)), y=grad * x / (y + 1))
+
+
+@gradient_of(ops.nan_to_num)
+def nan_to_num_gradient(grad: Value, result: Value, x: Value, *_: Any) -> Gradients:
+    return Gradients(x=grad * (x.abs() < math.inf))
+
+
+@gradient_of(ops.sinc)
+def sinc_gradient(grad: Value, result: Value, x: Value) -> Gradients:
+    angle = x * math.pi
+    slope = (angle * angle.cos() - angle.sin()) / (angle * x)
+    return Gradients(x=ops.where((angle * x).eq(0), 0, grad * slope))
+
+
+@gradient_of(ops.logit)
+def logit_gradient(grad: Value, result: Value, x: Value) -> Gradients:
+    return Gradients(x=ops.where((x >= 0) & (x <= 1), grad / (x * (1 - x)), math.nan))
+
+
+@gradient_of(ops.polygamma)
+def polygamma_gradient(grad: Value, result: Value, order: int, x: Value) -> Gradients:
+    return Gradients(x=grad * ops.polygamma(order + 1, x))
+
+
+def _away_from_zero(x: Value) -> tuple[Value, Value]:
+    """Where a Bessel slope may divide by `x`, and an `x` that is safe to divide by everywhere."""
+    tiny = torch.finfo(x.dtype).eps
+    far = x.abs() > tiny
+    return far, ops.where(far, x, tiny)
+
+
+@gradient_of(ops.i1)
+def i1_gradient(grad: Value, result: Value, x: Value) -> Gradients:
+    far, safe = _away_from_zero(x)
+    return Gradients(x=grad * ops.where(far, ops.i0(safe) - result / safe, 0.5))
+
+
+@gradient_of(ops.i1e)
+def i1e_gradient(grad: Value, result: Value, x: Value) -> Gradients:
+    far, safe = _away_from_zero(x)
+    slope = ops.i0e(safe) - result * (safe.sign() + 1 / safe)
+    return Gradients(x=grad * ops.where(far, slope, 0.5))
+
+
+unary_gradient(ops.reciprocal, lambda grad, y, x: -grad * (y * y))
+unary_gradient(ops.entr, lambda grad, y, x: grad * -(x.log() + 1))
+unary_gradient(ops.erfinv, lambda grad, y, x: (y * y).exp() / TWO_OVER_ROOT_PI * grad)
+unary_gradient(ops.erfcx, lambda grad, y, x: (x * 2 * y - TWO_OVER_ROOT_PI) * grad)
+unary_gradient(ops.ndtri, lambda grad, y, x: grad * ROOT_TWO_PI * (y * y / 2).exp())
+unary_gradient(ops.log_ndtr, lambda grad, y, x: grad / ROOT_TWO_PI * (-(y + x * x / 2)).exp())
+unary_gradient(ops.i0, lambda grad, y, x: grad * ops.i1(x))
+unary_gradient(ops.i0e, lambda grad, y, x: grad * (ops.i1e(x) - x.sign() * y))

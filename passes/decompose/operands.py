@@ -1,0 +1,110 @@
+"""What the numeric decompositions share: promotion, dimensions and checks of arguments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autodiff.ir import ops
+from autodiff.ir.errors import ShapeError
+from autodiff.ir.graph import Value
+from autodiff.ir.ops.composites import common_dtype, is_tensor_value, widen
+from autodiff.ir.sizes import Expr, Size, product
+from autodiff.ir.types import wrap_dim
+from autodiff.passes.decompose.table import concrete
+
+
+def require(condition: Any, message: str) -> None:
+    """Raise now if `condition` is a false constant, or check it when the graph runs."""
+    if isinstance(condition, Value):
+        ops.assert_(condition, message=message)
+    elif not condition:
+        raise ShapeError(message)
+
+
+def require_tensors(*operands: Any) -> None:
+    require(all(map(is_tensor_value, operands)), "expected a tensor, but got a number")
+
+
+def require_floating(*tensors: Value) -> None:
+    require_tensors(*tensors)
+    for x in tensors:
+        require(x.dtype.is_floating_point, f"expected a floating-point tensor, but got {x.dtype}")
+
+
+def reject_bool(*operands: Any) -> None:
+    require(common_dtype(*operands) != torch.bool, "this operation is not defined on bools")
+
+
+def require_fits(number: Any, dtype: torch.dtype) -> None:
+    """Eager refuses to store a number that overflows `dtype`."""
+    if dtype == torch.bool or not isinstance(number, (int, float)):
+        return
+    if dtype.is_floating_point:
+        fits = not torch.finfo(dtype).max < abs(number) < float("inf")
+    else:
+        limits = torch.iinfo(dtype)
+        fits = (limits.min or -limits.max) <= number <= limits.max
+    require(fits, f"{number} cannot be converted to {dtype} without overflow")
+
+
+def is_operand(item: Any) -> bool:
+    return isinstance(item, (Value, Expr, int, float))
+
+
+def real(number: Any) -> Any:
+    """A number that takes part in float arithmetic, which a size expression cannot."""
+    return ops.to(number, torch.float64) if isinstance(number, Expr) else number
+
+
+def floating(x: Value) -> Value:
+    """Integers and bools become the default dtype."""
+    return x if x.dtype.is_floating_point else ops.to(x, torch.get_default_dtype())
+
+
+def cast(x: Value, dtype: torch.dtype | None) -> Value:
+    return x if dtype is None else ops.to(x, dtype)
+
+
+def promoted(*operands: Any) -> list[Any]:
+    """The operands, with each tensor in their common dtype."""
+    dtype = common_dtype(*operands)
+    return [ops.to(x, dtype) if is_tensor_value(x) else x for x in operands]
+
+
+def truth(x: Value) -> Value:
+    return x if x.dtype == torch.bool else x.ne(0)
+
+
+def rounded_once(emit: Callable[..., Value]) -> Callable[..., Value]:
+    """Run `emit` on float32 copies of half-precision tensors, and round only its result."""
+
+    @functools.wraps(emit)
+    def widened(*args: Any, **named: Any) -> Value:
+        tensors = [x for x in (*args, *named.values()) if is_tensor_value(x)]
+        dtype = common_dtype(*tensors)
+        result = emit(*map(widen, args), **{name: widen(x) for name, x in named.items()})
+        return ops.to(result, dtype) if dtype.is_floating_point else result
+
+    return widened
+
+
+def one_dim(x: Value, dim: Any) -> int:
+    dim = concrete(dim)
+    require(type(dim) is int, f"expected a dimension, but got {dim!r}")
+    return wrap_dim(dim, x.rank)
+
+
+def folded_dims(x: Value, dim: Any) -> list[int]:
+    """The dimensions that a reduction folds. None, or an empty list, means all of them."""
+    listed = dim if isinstance(dim, (list, tuple)) else [] if dim is None else [dim]
+    dims = sorted(one_dim(x, item) for item in listed)
+    require(len(set(dims)) == len(dims), f"a dimension appears twice in {listed}")
+    return dims if dims and x.rank else list(range(x.rank))
+
+
+def count_of(x: Value, dims: Sequence[int]) -> Size:
+    return product(x.sizes[dim] for dim in dims)
