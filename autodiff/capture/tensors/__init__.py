@@ -1,0 +1,1 @@
+"""The torch half of capture: turning calls on tensors into IR."""

@@ -1,0 +1,49 @@
+"""What the tracer needs from the code that runs the user's Python, and how it gives up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from autodiff.ir.errors import Location
+from autodiff.ir.graph import Value
+
+
+class Unsupported(BaseException):
+    """Capture cannot go on. Not an `Exception`, so that the user's handlers cannot swallow it.
+
+    `needs` holds the run-time numbers, if any, whose concrete values would have let it go on.
+    """
+
+    def __init__(self, reason: str, needs: tuple[Value, ...] = ()) -> None:
+        super().__init__(reason)
+        self.reason, self.needs = reason, needs
+
+
+class Source(NamedTuple):
+    """Where an object that capture did not make comes from.
+
+    `code` yields it in guard code, and is evaluated many times. `path` names it for the user, and
+    is the same in every compilation of the function.
+    """
+
+    code: str
+    path: str
+
+
+class Host(Protocol):
+    def location(self) -> Location | None:
+        """The line of the user's code that is running."""
+
+    def source_of(self, item: Any) -> Source | None:
+        """None for an object that was made during capture, or reached by an unknown path."""
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run the user's Python as part of the capture."""
+
+    def call_pure(self, function: Callable[..., Any], *args: Any) -> Any:
+        """As `call`, but if it changes Python state, undo that and raise `Unsupported`."""
+
+    def paused(self) -> AbstractContextManager[Any]:
+        """Inside it the compiler's own code runs, unwatched. `call` must work inside it."""
