@@ -8,8 +8,8 @@ from typing import Any
 from autodiff.ir import ops
 from autodiff.ir.builder import facts
 from autodiff.ir.graph import Value
-from autodiff.ir.ops.views import replace_at
 from autodiff.ir.ops.rules import broadcast
+from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size, product
 from autodiff.ir.types import TensorType
 
@@ -87,3 +87,17 @@ def matrix_product(x: Value, y: Value) -> Value:
     x = ops.reshape(ops.expand(x, (*batch, rows, inner)), (product(batch), rows, inner))
     y = ops.reshape(ops.expand(y, (*batch, depth, columns)), (product(batch), depth, columns))
     return ops.reshape(ops.bmm(x, y), (*batch, rows, columns))
+
+
+def identity(kind: TensorType) -> Value:
+    """Ones on the diagonal of each matrix."""
+    rows, columns = (ops.iota(size, kind.device) for size in kind.sizes[-2:])
+    return ops.expand(ops.to(ops.eq(unsqueeze(rows, 1), columns), kind.dtype), kind.sizes)
+
+
+def triangle(x: Value, upper: bool, offset: Any = 0) -> Value:
+    """Each matrix with zeros beyond the diagonal at `offset`."""
+    rows, columns = (ops.iota(size, x.device) for size in x.sizes[-2:])
+    distance = columns - unsqueeze(rows, 1)
+    kept = distance >= offset if upper else distance <= offset
+    return ops.where(kept, x, filled(x.type.with_sizes(()), 0))

@@ -1,0 +1,221 @@
+"""Functions that make a tensor out of numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autodiff.ir import ops, terms
+from autodiff.ir.errors import ShapeError
+from autodiff.ir.graph import Value
+from autodiff.ir.sizes import Size, size_max
+from autodiff.ir.types import TensorType, type_of
+from autodiff.passes.decompose.indexing import fill_where, is_tensor, spread
+from autodiff.passes.decompose.integers import (
+    as_int,
+    as_size,
+    as_sizes,
+    assert_nonnegative,
+    lift,
+    lower,
+)
+from autodiff.passes.decompose.table import decomposes
+
+
+def _place(device: Any) -> torch.device:
+    """The device that a tensor reports when it was made with `device`."""
+    place = torch.get_default_device() if device is None else torch.device(device)
+    if place.type == "cuda" and place.index is None:
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
+    return torch.device("cpu") if place.type == "cpu" else place
+
+
+def requested(
+    sizes: Any,
+    like: Value | torch.dtype | None = None,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    layout: torch.layout | None = None,
+    pin_memory: bool | None = False,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> TensorType | None:
+    """The type that a factory's options ask for, or None if only torch can make that.
+
+    `like` gives the defaults. The caller of a decomposition applies the last two options.
+    """
+    if layout not in (None, torch.strided) or pin_memory:
+        return None
+    if isinstance(like, Value):
+        like, device = like.dtype, like.device if device is None else device
+    dtype = {float: torch.float64, int: torch.int64, bool: torch.bool}.get(dtype, dtype)
+    return TensorType(as_sizes(sizes), dtype or like or torch.get_default_dtype(), _place(device))
+
+
+def register_factory(name: str, make: Callable[[TensorType], Any]) -> None:
+    """`torch.<name>`, `torch.<name>_like` and `Tensor.new_<name>`, where they exist."""
+
+    def made(kind: TensorType | None, generator: Any) -> Any:
+        return NotImplemented if kind is None or generator is not None else make(kind)
+
+    @decomposes(f"torch.{name}")
+    def plain(*sizes: Any, size: Any = None, generator: Any = None, **options: Any) -> Any:
+        return made(requested(sizes or size, **options), generator)
+
+    @decomposes(f"torch.{name}_like", layout="preserve")
+    def like(input: Value, *, generator: Any = None, **options: Any) -> Any:
+        return made(requested(input.sizes, input, **options), generator)
+
+    @decomposes(f"Tensor.new_{name}")
+    def new(input: Value, *sizes: Any, size: Any = None, **options: Any) -> Any:
+        return made(requested(sizes or size, input, **options), None)
+
+
+register_factory("zeros", lambda kind: terms.filled(kind, 0))
+register_factory("empty", lambda kind: terms.filled(kind, 0))
+register_factory("ones", lambda kind: terms.filled(kind, 1))
+
+
+def _natural_dtype(*numbers: Any) -> torch.dtype | None:
+    """What torch infers from Python numbers; None for the default dtype."""
+    dtypes = {(x.type if isinstance(x, Value) else type_of(x)).dtype for x in numbers}  # type: ignore[union-attr]
+    if dtypes <= {torch.bool, torch.int64}:
+        return torch.int64 if torch.int64 in dtypes else torch.bool
+    return None
+
+
+def _filled(kind: TensorType | None, value: Any) -> Any:
+    if kind is None or is_tensor(value) or isinstance(value, complex):
+        return NotImplemented
+    if isinstance(value, (int, float)) and not _fits(value, kind.dtype):
+        return NotImplemented
+    return terms.filled(kind, value)
+
+
+def _fits(value: float, dtype: torch.dtype) -> bool:
+    if dtype == torch.bool or dtype.is_complex:
+        return True
+    if dtype.is_floating_point:
+        return not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+    return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+
+
+@decomposes("torch.full")
+def full(size: Any, fill_value: Any, **options: Any) -> Any:
+    return _filled(requested(size, _natural_dtype(fill_value), **options), fill_value)
+
+
+@decomposes("torch.full_like", layout="preserve")
+def full_like(input: Value, fill_value: Any, **options: Any) -> Any:
+    return _filled(requested(input.sizes, input, **options), fill_value)
+
+
+@decomposes("Tensor.new_full")
+def new_full(input: Value, size: Any, fill_value: Any, **options: Any) -> Any:
+    return _filled(requested(size, input, **options), fill_value)
+
+
+@decomposes("torch.scalar_tensor")
+def scalar_tensor(s: Any, **options: Any) -> Any:
+    return _filled(requested((), **options), s)
+
+
+@decomposes("torch.fill", "fill_", layout="preserve")
+def fill(input: Value, value: Any) -> Any:
+    if is_tensor(value) and value.rank:
+        raise ShapeError(f"expected a value with no dimensions, but got {value.type}")
+    if (
+        not (is_tensor(value) or isinstance(value, Value))
+        and _filled(input.type, value) is NotImplemented
+    ):
+        return NotImplemented
+    if not input.type.requires_grad:
+        return spread(value, input.type)
+    # What is overwritten gets a gradient of zeros, not None.
+    return fill_where(input, ops.full((), True, torch.bool, input.device), value)
+
+
+@decomposes("zero_", layout="preserve")
+def zero(input: Value) -> Value:
+    return fill(input, 0)
+
+
+@decomposes("torch.arange")
+def arange(*bounds: Any, start: Any = None, end: Any = None, step: Any = 1, **options: Any) -> Any:
+    if len(bounds) == 1 and end is None:
+        bounds = 0, *bounds
+    start, end, step = *bounds, *(0 if start is None else start, end, step)[len(bounds) :]
+    start, end, step = (ops.item(x) if is_tensor(x) else x for x in (start, end, step))
+    natural = _natural_dtype(start, end, step, 0)
+    if natural is not None:
+        step, first = as_int(step), lift(start)
+        span = (lift(end) - first) * (1 if step > 0 else -1)
+        if step == 0:
+            raise ShapeError("the step of a range must not be zero")
+        assert_nonnegative(span, "the bounds of a range do not agree with the sign of its step")
+        length, start = as_size((span + abs(step) - 1) // abs(step)), lower(first)
+    elif all(isinstance(x, (int, float)) and math.isfinite(x) for x in (start, end, step)) and step:
+        length = math.ceil((end - start) / step)
+        if (end - start) * step < 0:
+            return NotImplemented
+    else:
+        return _symbolic_float_range(start, end, step, options)
+    kind = requested([length], natural, **options)
+    if kind is None or kind.dtype == torch.bool or not (natural or kind.dtype.is_floating_point):
+        return NotImplemented
+    return ops.to(_steps(length, start, step, natural or torch.float64, kind.device), kind.dtype)
+
+
+def _symbolic_float_range(start: Any, end: Any, step: Any, options: dict[str, Any]) -> Any:
+    """`arange(0.0, n, 2.0)`, where only the spelling of the numbers is fractional."""
+    bounds = [int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, end, step)]
+    if _natural_dtype(*bounds) is None:
+        return NotImplemented
+    return arange(
+        *bounds, **{**options, "dtype": options.get("dtype") or torch.get_default_dtype()}
+    )
+
+
+def _steps(length: Size, start: Any, step: Any, dtype: torch.dtype, device: torch.device) -> Value:
+    counts = ops.to(ops.iota(length, device), dtype)
+    counts = counts if step == 1 else counts * step
+    return counts if start == 0 else counts + start
+
+
+def _even_steps(start: Any, end: Any, kind: TensorType) -> Value:
+    """In double precision, each half counted from its own end so that both ends are exact."""
+    (count,) = kind.sizes
+    start, end = (spread(x, TensorType((), torch.float64, kind.device)) for x in (start, end))
+    step, at = (end - start) / size_max(count - 1, 1), ops.iota(count, kind.device)
+    front = at < size_max(count // 2, 1)
+    return ops.where(front, start + step * at, end - step * (count - 1 - at))
+
+
+def _spacing_type(start: Any, end: Any, steps: Any, options: dict[str, Any]) -> TensorType | None:
+    kind = requested([steps], **options)
+    plain = not any(is_tensor(x) or isinstance(x, complex) for x in (start, end))
+    return kind if kind is not None and plain and kind.dtype.is_floating_point else None
+
+
+@decomposes("torch.linspace")
+def linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
+    kind = _spacing_type(start, end, steps, options)
+    return NotImplemented if kind is None else ops.to(_even_steps(start, end, kind), kind.dtype)
+
+
+@decomposes("torch.logspace")
+def logspace(start: Any, end: Any, steps: Any, base: Any = 10.0, **options: Any) -> Any:
+    kind = _spacing_type(start, end, steps, options)
+    if kind is None:
+        return NotImplemented
+    return ops.to(ops.pow(base, _even_steps(start, end, kind)), kind.dtype)
+
+
+@decomposes("torch.eye")
+def eye(n: Any, m: Any = None, **options: Any) -> Any:
+    kind = requested([n, n if m is None else m], **options)
+    return NotImplemented if kind is None else terms.identity(kind)

@@ -1,0 +1,350 @@
+"""Views: functions whose result shares its argument's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from autodiff.ir import ops, terms
+from autodiff.ir.builder import facts
+from autodiff.ir.errors import ShapeError
+from autodiff.ir.graph import Value
+from autodiff.ir.ops.rules import broadcast, is_one
+from autodiff.ir.ops.views import replace_at
+from autodiff.ir.sizes import Size, product
+from autodiff.passes.decompose.integers import (
+    as_dim,
+    as_dims,
+    as_int,
+    as_size,
+    as_sizes,
+    assert_fits,
+    checked_index,
+    lift,
+    listed,
+    lower,
+    slice_window,
+    wrap_index,
+)
+from autodiff.passes.decompose.table import decomposes
+
+
+def _fill_in(shape: Sequence[Size], count: Size) -> tuple[Size, ...]:
+    """`shape` with its -1 replaced, so that it has `count` elements."""
+    if -1 not in shape:
+        return tuple(shape)
+    dim = shape.index(-1)
+    others = replace_at(shape, dim)
+    if -1 in others or 0 in others:
+        raise ShapeError(f"the -1 in {list(shape)} could be any size")
+    return replace_at(shape, dim, count // product(others))
+
+
+@decomposes("reshape", "Tensor.view", layout="view")
+def reshape(
+    input: Value, *sizes: Any, shape: Any = None, size: Any = None, dtype: Any = None
+) -> Any:
+    wanted = listed(sizes or (size if shape is None else shape))
+    if dtype is not None or (wanted and hasattr(wanted[0], "is_floating_point")):
+        return NotImplemented
+    return ops.reshape(input, _fill_in(as_sizes(wanted), input.type.numel))
+
+
+@decomposes("Tensor.view_as", "Tensor.reshape_as", layout="view")
+def reshape_as(input: Value, other: Value) -> Value:
+    return ops.reshape(input, other.sizes)
+
+
+@decomposes("flatten", layout="view")
+def flatten(input: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
+    first, last = as_dim(start_dim, input.rank), as_dim(end_dim, input.rank)
+    if first > last:
+        raise ShapeError(f"start_dim {start_dim} comes after end_dim {end_dim}")
+    sizes = input.sizes
+    return ops.reshape(
+        input, (*sizes[:first], product(sizes[first : last + 1]), *sizes[last + 1 :])
+    )
+
+
+@decomposes("ravel", layout="view")
+def ravel(input: Value) -> Value:
+    return terms.flatten(input)
+
+
+@decomposes("unflatten", layout="view")
+def unflatten(input: Value, dim: int, sizes: Any) -> Value:
+    dim, parts = dim_of(input, dim), as_sizes(sizes)
+    if not parts:
+        raise ShapeError("unflatten needs at least one size")
+    parts = _fill_in(parts, input.sizes[dim])
+    facts().require_equal(product(parts), input.sizes[dim], "the sizes before and after unflatten")
+    return ops.reshape(input, replace_at(input.sizes, dim, *parts))
+
+
+def dim_of(x: Value, dim: Any) -> int:
+    """For functions that refuse a tensor with no dimensions."""
+    if not x.rank:
+        raise ShapeError("expected a tensor with at least one dimension")
+    return as_dim(dim, x.rank)
+
+
+@decomposes("squeeze", layout="view")
+def squeeze(input: Value, *dims: Any, dim: Any = None) -> Value:
+    named = dims or dim
+    chosen = range(input.rank) if named is None else as_dims(named, input.rank)
+    sizes = enumerate(input.sizes)
+    return ops.reshape(input, [n for at, n in sizes if not (at in chosen and facts().equal(n, 1))])
+
+
+@decomposes("unsqueeze", layout="view")
+def unsqueeze(input: Value, dim: int) -> Value:
+    return terms.unsqueeze(input, as_dim(dim, input.rank + 1))
+
+
+@decomposes("expand", "broadcast_to", layout="view")
+def expand(input: Value, *sizes: Any, size: Any = None, implicit: bool = False) -> Value:
+    wanted = as_sizes(sizes or size)
+    old = (-1,) * (len(wanted) - input.rank) + input.sizes
+    return ops.expand(input, [a if b == -1 else b for a, b in zip(old, wanted, strict=False)])
+
+
+@decomposes("expand_as", layout="view")
+def expand_as(input: Value, other: Value) -> Value:
+    return ops.expand(input, other.sizes)
+
+
+@decomposes("torch.broadcast_tensors", layout="view")
+def broadcast_tensors(*tensors: Value) -> tuple[Value, ...]:
+    shape = broadcast(facts(), (x.sizes for x in listed(tensors)))
+    return tuple(ops.expand(x, shape) for x in listed(tensors))
+
+
+@decomposes("torch.meshgrid", layout="view")
+def meshgrid(*tensors: Any, indexing: str | None = None) -> Any:
+    axes = listed(tensors)
+    if indexing not in ("ij", "xy") or len({(x.dtype, x.device) for x in axes}) != 1:
+        return NotImplemented
+    if any(x.rank > 1 for x in axes):
+        raise ShapeError("meshgrid takes tensors with at most one dimension")
+    order = list(range(len(axes)))
+    if indexing == "xy":
+        order[:2] = order[1::-1]
+    shape = [axes[at].type.numel for at in order]
+    return tuple(
+        ops.expand(ops.reshape(x, [n if at == dim else 1 for at, n in enumerate(shape)]), shape)
+        for x, dim in zip(axes, order, strict=True)
+    )
+
+
+def at_least(rank: int, x: Value) -> Value:
+    if rank == 3 and x.rank in (1, 2):
+        return terms.unsqueeze(at_least(2, x), 2)
+    return ops.reshape(x, (1,) * (rank - x.rank) + x.sizes)
+
+
+def _register_at_least(rank: int) -> None:
+    @decomposes(f"torch.atleast_{rank}d", layout="view")
+    def emit(*tensors: Any) -> Any:
+        if len(tensors) == 1 and isinstance(tensors[0], Value):
+            return at_least(rank, tensors[0])
+        return tuple(at_least(rank, x) for x in listed(tensors))
+
+
+for _rank in (1, 2, 3):
+    _register_at_least(_rank)
+
+
+@decomposes("permute", layout="view")
+def permute(input: Value, *order: Any, dims: Any = None) -> Value:
+    return ops.permute(input, as_dims(order or dims, input.rank))
+
+
+@decomposes("transpose", "swapdims", layout="view")
+def transpose(input: Value, dim0: int, dim1: int) -> Value:
+    first, second = as_dim(dim0, input.rank), as_dim(dim1, input.rank)
+    swapped = {first: second, second: first}
+    return ops.permute(input, [swapped.get(dim, dim) for dim in range(input.rank)])
+
+
+@decomposes("swapaxes", layout="view")
+def swapaxes(input: Value, axis0: int, axis1: int) -> Value:
+    return transpose(input, axis0, axis1)
+
+
+@decomposes("t", "Tensor.T.__get__", "Tensor.H.__get__", layout="view")
+def reverse_dims(input: Value) -> Any:
+    if input.rank > 2 or input.dtype.is_complex:
+        return NotImplemented
+    return ops.permute(input, tuple(reversed(range(input.rank))))
+
+
+@decomposes("adjoint", "Tensor.mT.__get__", "Tensor.mH.__get__", layout="view")
+def matrix_transpose(input: Value) -> Any:
+    if input.rank < 2 or input.dtype.is_complex:
+        return NotImplemented
+    return terms.matrix_transpose(input)
+
+
+@decomposes("movedim", "moveaxis", layout="view")
+def movedim(input: Value, source: Any, destination: Any) -> Value:
+    sources, targets = as_dims(source, input.rank), as_dims(destination, input.rank)
+    if len(sources) != len(targets):
+        raise ShapeError(f"{sources} and {targets} name different numbers of dimensions")
+    placed = dict(zip(targets, sources, strict=True))
+    others = (dim for dim in range(input.rank) if dim not in sources)
+    order = [placed[dim] if dim in placed else next(others) for dim in range(input.rank)]
+    return ops.permute(input, order)
+
+
+@decomposes("select", layout="view")
+def select(input: Value, dim: int, index: Any) -> Value:
+    dim = dim_of(input, dim)
+    return ops.select(input, dim, checked_index(index, input.sizes[dim]))
+
+
+@decomposes("narrow", layout="view")
+def narrow(input: Value, dim: int, start: Any, length: Any) -> Value:
+    dim, length = dim_of(input, dim), as_size(length)
+    first = wrap_index(lift(start), input.sizes[dim])
+    assert_fits(first, first + length, input.sizes[dim])
+    return ops.window(input, dim, lower(first), length)
+
+
+def slice_(input: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Value:
+    dim = dim_of(input, dim)
+    return ops.window(input, dim, *slice_window(slice(start, end, step), input.sizes[dim]))
+
+
+@decomposes("diagonal", layout="view")
+def diagonal(input: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    return ops.diagonal(input, as_int(offset), dim_of(input, dim1), dim_of(input, dim2))
+
+
+@decomposes("linalg.diagonal", layout="view")
+def matrix_diagonal(A: Value, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Value:
+    return diagonal(A, offset, dim1, dim2)
+
+
+@decomposes("Tensor.unfold", layout="view")
+def unfold(input: Value, dimension: int, size: Any, step: int) -> Value:
+    windows = ops.unfold(
+        at_least(1, input), as_dim(dimension, input.rank), as_size(size), as_int(step)
+    )
+    return windows if input.rank else ops.select(windows, 0, 0)
+
+
+def _pieces(x: Value, dim: int, lengths: Sequence[Size]) -> tuple[Value, ...]:
+    facts().require_equal(sum(lengths), x.sizes[dim], "the sizes of the pieces and of the whole")
+    if len(lengths) > 1 and all(facts().proves_equal(n, lengths[0]) for n in lengths):
+        return ops.constant_chunk(x, chunks=len(lengths), dim=dim)
+    pieces = []
+    start: Size = 0
+    for length in lengths:
+        pieces.append(ops.window(x, dim, start, length))
+        start += length
+    return tuple(pieces)
+
+
+@decomposes("split_with_sizes", layout="view")
+def split_with_sizes(input: Value, split_sizes: Sequence[Any], dim: int = 0) -> tuple[Value, ...]:
+    return _pieces(input, dim_of(input, dim), as_sizes(split_sizes))
+
+
+@decomposes("Tensor.split", "unsafe_split", layout="view")
+def split(input: Value, split_size: Any, dim: int = 0) -> tuple[Value, ...]:
+    if isinstance(split_size, Sequence):
+        return split_with_sizes(input, split_size, dim)
+    dim, length = dim_of(input, dim), as_size(split_size)
+    total = input.sizes[dim]
+    if facts().equal(total, 0):
+        return (input,)
+    facts().require_at_most(1, length, f"pieces of {length} cannot make up {total} elements")
+    whole = as_int((total + length - 1) // length) - 1
+    return _pieces(input, dim, [length] * whole + [total - whole * length])
+
+
+@decomposes("torch.split", layout="view")
+def split_function(tensor: Value, split_size_or_sections: Any, dim: int = 0) -> tuple[Value, ...]:
+    return split(tensor, split_size_or_sections, dim)
+
+
+@decomposes("chunk", "unsafe_chunk", layout="view")
+def chunk(input: Value, chunks: int, dim: int = 0) -> tuple[Value, ...]:
+    dim, chunks = dim_of(input, dim), as_int(chunks)
+    if chunks < 1:
+        raise ShapeError(f"cannot make {chunks} chunks")
+    if facts().equal(input.sizes[dim] % chunks, 0):
+        return ops.constant_chunk(input, chunks=chunks, dim=dim) if chunks > 1 else (input,)
+    return split(input, (input.sizes[dim] + chunks - 1) // chunks, dim)
+
+
+@decomposes("tensor_split", layout="view")
+def tensor_split(input: Value, indices_or_sections: Any, dim: int = 0) -> Any:
+    dim = dim_of(input, dim)
+    if isinstance(indices_or_sections, Value):
+        return NotImplemented
+    if isinstance(indices_or_sections, Sequence):
+        cuts = [None, *indices_or_sections, None]
+        return tuple(slice_(input, dim, *cuts[at : at + 2]) for at in range(len(cuts) - 1))
+    count = as_int(indices_or_sections)
+    if count < 1:
+        raise ShapeError(f"cannot make {count} sections")
+    return _pieces(
+        input, dim, [(input.sizes[dim] + count - 1 - at) // count for at in range(count)]
+    )
+
+
+def _register_even_split(name: str, rank: int, dim: int) -> None:
+    @decomposes(name, layout="view")
+    def emit(input: Value, indices_or_sections: Any) -> Any:
+        if input.rank < rank:
+            raise ShapeError(f"{name} needs at least {rank} dimensions, but got {input.type}")
+        along = min(dim, input.rank - 1)
+        if not isinstance(indices_or_sections, (Sequence, Value)):
+            count = max(as_int(indices_or_sections), 1)
+            facts().require_equal(input.sizes[along] % count, 0, "the remainder and zero")
+        return tensor_split(input, indices_or_sections, along)
+
+
+_register_even_split("hsplit", rank=1, dim=1)
+_register_even_split("vsplit", rank=2, dim=0)
+_register_even_split("dsplit", rank=3, dim=2)
+
+_FEW_PIECES = 8
+
+
+@decomposes("unbind", layout="view")
+def unbind(input: Value, dim: int = 0) -> tuple[Value, ...]:
+    dim = dim_of(input, dim)
+    count = as_int(input.sizes[dim])
+    if 1 < count <= _FEW_PIECES:  # The gradient of chunks is one concat, inside a kernel.
+        pieces = ops.constant_chunk(input, chunks=count, dim=dim)
+        return tuple(terms.squeeze(piece, dim) for piece in pieces)
+    return tuple(ops.select(input, dim, at) for at in range(count))
+
+
+def drop_leading_ones(x: Value, rank: int) -> Value:
+    """Assignment lets a value have more dimensions than its target, if they have one element."""
+    while x.rank > rank and is_one(facts(), x.sizes[0]):
+        x = terms.squeeze(x, 0)
+    return x
+
+
+for _name, _emit in {
+    "view": reshape,
+    "expand": expand,
+    "permute": permute,
+    "transpose": transpose,
+    "t": reverse_dims,
+    "squeeze": squeeze,
+    "unsqueeze": unsqueeze,
+    "select": select,
+    "narrow": narrow,
+    "slice": slice_,
+    "diagonal": diagonal,
+    "unfold": unfold,
+    "unbind": unbind,
+    "split_with_sizes": split_with_sizes,
+    "alias": lambda input: input,
+}.items():
+    decomposes(f"{_name}_copy")(_emit)
