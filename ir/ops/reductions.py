@@ -14,7 +14,7 @@ from autodiff.ir.facts import SizeFacts
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.registry import GENERIC, NO_GRADIENT, PURE, REDUCTION, Op, declare, op
 from autodiff.ir.ops.views import check_dim
-from autodiff.ir.sizes import UNKNOWN, Size
+from autodiff.ir.sizes import UNKNOWN, Size, product
 from autodiff.ir.types import TENSOR, TensorType, Type
 
 
@@ -30,6 +30,14 @@ def reduced_type(x: TensorType, dims: Sequence[int], keepdim: bool) -> TensorTyp
 def keep_dims(folded: Value, x: Value, dims: Sequence[int]) -> Value:
     """A reduction of `x` over `dims`, shaped as with `keepdim`."""
     return ops.reshape(folded, [1 if at in dims else size for at, size in enumerate(x.sizes)])
+
+
+def count_of(x: Value, dims: Sequence[int]) -> Size:
+    return product(x.sizes[dim] for dim in dims)
+
+
+def average(x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
+    return ops.sum(x, dims, keepdim) / count_of(x, dims)
 
 
 def require_elements(sizes: SizeFacts, x: TensorType, dims: Sequence[int]) -> None:

@@ -12,7 +12,8 @@ from autodiff.ir import ops
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import common_dtype, is_tensor_value, widen
-from autodiff.ir.sizes import Expr, Size, product
+from autodiff.ir.ops.reductions import reduced_type
+from autodiff.ir.sizes import Expr
 from autodiff.ir.types import wrap_dim
 from autodiff.passes.decompose.table import concrete
 
@@ -106,5 +107,11 @@ def folded_dims(x: Value, dim: Any) -> list[int]:
     return dims if dims and x.rank else list(range(x.rank))
 
 
-def count_of(x: Value, dims: Sequence[int]) -> Size:
-    return product(x.sizes[dim] for dim in dims)
+def with_a_dimension(x: Value) -> Value:
+    """Torch lets an op along a dimension treat a 0-d tensor as one element in a line."""
+    return x if x.rank else ops.reshape(x, (1,))
+
+
+def fold_kept(folded: Value, x: Value, dims: Sequence[int], keepdim: bool) -> Value:
+    """The result of an op that always keeps `dims`, shaped as `keepdim` asks."""
+    return ops.reshape(folded, reduced_type(x.type, dims, keepdim).sizes)

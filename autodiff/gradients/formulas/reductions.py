@@ -30,7 +30,11 @@ def sum_to_size_gradient(grad: Value, result: Value, x: Value, size: Any) -> Gra
 def prod_gradient(
     grad: Value, result: Value, x: Value, dims: Sequence[int], keepdim: bool
 ) -> Gradients:
-    return Gradients(x=keep_dims(grad, x, dims) * (keep_dims(result, x, dims) / x))
+    grad, partial = keep_dims(grad, x, dims), x
+    for dim in dims:
+        grad = grad * ops.product_of_others(partial, dim)
+        partial = ops.prod(partial, [dim], True)
+    return Gradients(x=grad)
 
 
 @gradient_of(ops.amax, ops.amin)

@@ -1,0 +1,85 @@
+"""Gradients of norms, variances, and the ops that choose elements by their order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from autodiff.gradients.formulas.pointwise import unary_gradient
+from autodiff.gradients.formulas.table import Gradients, gradient_of
+from autodiff.ir import ops, terms
+from autodiff.ir.graph import Value
+from autodiff.ir.ops.composites import is_nan, power, widen
+from autodiff.ir.ops.reductions import average
+from autodiff.ir.ops.statistics import indices_along
+
+
+@gradient_of(ops.vector_norm)
+def vector_norm_gradient(
+    grad: Value, norm: Value, x: Value, dims: Sequence[int], order: float
+) -> Gradients:
+    if order == 0:
+        return Gradients()
+    if order == 1:
+        return Gradients(x=x.sign() * grad)
+    if order == 2:
+        return Gradients(x=grad * ops.where(norm.eq(0), 0, x / norm))
+    size = x.abs()
+    if math.isinf(order):
+        winners = ops.to(size.eq(norm) | is_nan(x), x.dtype)
+        return Gradients(x=x.sign() * (grad / ops.sum(winners, dims, True) * winners))
+    if order < 1:
+        slope = x.sign() * ops.where(x.eq(0), 0, size ** (order - 1))
+        return Gradients(x=slope * grad * power(norm, 1 - order))
+    slope = x.sign() * size ** (order - 1) if order < 2 else x * power(size, order - 2)
+    return Gradients(x=slope * ops.where(norm.eq(0), 0, grad / power(norm, order - 1)))
+
+
+@gradient_of(ops.variance)
+def variance_gradient(
+    grad: Value, result: Value, x: Value, dims: Sequence[int], freedom: Any
+) -> Gradients:
+    centered = x - average(x, dims)
+    if freedom == 0:
+        return Gradients(
+            x=grad * ops.where(centered.eq(0), math.nan, terms.filled(x.type, math.inf))
+        )
+    return Gradients(x=grad * 2 / freedom * centered)
+
+
+unary_gradient(ops.deviation, lambda grad, y, x: ops.where(y.eq(0), 0, grad / (y * 2)))
+
+
+@gradient_of(ops.pick)
+def pick_gradient(grad: Value, result: Value, x: Value, index: Value, dim: int) -> Gradients:
+    return Gradients(x=ops.where(terms.positions(x, dim).eq(index), grad, 0))
+
+
+@gradient_of(ops.among_ties)
+def among_ties_gradient(grad: Value, result: Value, x: Value, value: Value) -> Gradients:
+    ties, grad = x.eq(value) | (is_nan(x) & is_nan(value)), widen(grad)
+    count = ops.sum(ops.to(ties, grad.dtype), tuple(range(x.rank)))
+    return Gradients(x=ops.where(ties, grad / count, 0))
+
+
+@gradient_of(
+    ops.max_along,
+    ops.min_along,
+    ops.median_along,
+    ops.nanmedian_along,
+    ops.mode_along,
+    ops.kth_along,
+)
+def choice_gradient(
+    grads: Sequence[Value], results: Sequence[Value], x: Value, dim: int, *_: Any
+) -> Gradients:
+    return pick_gradient(grads[0], results[0], x, results[1], dim)
+
+
+@gradient_of(ops.sort_along, ops.top_along, ops.cummax, ops.cummin)
+def selection_gradient(
+    grads: Sequence[Value], results: Sequence[Value], x: Value, dim: int, *_: Any
+) -> Gradients:
+    indices = indices_along(x, dim, results[1])
+    return Gradients(x=ops.scatter_add(terms.zeros_like(x), grads[0], *indices))

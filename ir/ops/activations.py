@@ -1,0 +1,139 @@
+"""Activations and elementwise losses. Their operands after the tensors are numbers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from autodiff.ir import ops
+from autodiff.ir.graph import Value
+from autodiff.ir.ops.composites import composite
+from autodiff.ir.ops.registry import COSTLY
+
+GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
+
+
+def normal_cdf(x: Value) -> Value:
+    return ((x * math.sqrt(0.5)).erf() + 1) * 0.5
+
+
+def gelu_gate(x: Value) -> Value:
+    """The tanh approximation of the normal CDF: (1 + tanh(u)) / 2 is sigmoid(2u)."""
+    return (x * (x * x * (GELU_SCALE * GELU_CUBIC) + GELU_SCALE)).sigmoid()
+
+
+def times(x: Value, factor: Any) -> Value:
+    return x if factor == 1 else x * factor
+
+
+@composite("prim::Gelu", "x", "same", COSTLY, function=F.gelu)
+def gelu(x: Value) -> Value:
+    return x * normal_cdf(x)
+
+
+@composite("prim::GeluTanh", "x", "same", COSTLY, function=lambda x: F.gelu(x, approximate="tanh"))
+def gelu_tanh(x: Value) -> Value:
+    return x * gelu_gate(x)
+
+
+@composite("silu", "x", "same", COSTLY, function=F.silu)
+def silu(x: Value) -> Value:
+    return x * x.sigmoid()
+
+
+@composite("mish", "x", "same", COSTLY, function=F.mish)
+def mish(x: Value) -> Value:
+    return x * x.exp().log1p().tanh()
+
+
+@composite("softplus", "x beta threshold", "same", COSTLY, function=F.softplus)
+def softplus(x: Value, beta: Any, threshold: Any) -> Value:
+    scaled = times(x, beta)
+    smooth = scaled.exp().log1p()
+    return ops.where(scaled > threshold, x, smooth if beta == 1 else smooth / beta)
+
+
+@composite("log_sigmoid", "x", "same", COSTLY, function=F.logsigmoid)
+def log_sigmoid(x: Value) -> Value:
+    return ops.minimum(x, 0) - (-x.abs()).exp().log1p()
+
+
+@composite("elu", "x alpha scale input_scale", "same", COSTLY, function=torch.ops.aten.elu)
+def elu(x: Value, alpha: Any, scale: Any, input_scale: Any) -> Value:
+    return times(ops.where(x > 0, x, times(times(x, input_scale).expm1(), alpha)), scale)
+
+
+@composite("leaky_relu", "x slope", "same", function=F.leaky_relu)
+def leaky_relu(x: Value, slope: Any) -> Value:
+    return ops.where(x > 0, x, x * slope)
+
+
+@composite("hardtanh", "x low high", "same", function=torch.ops.aten.hardtanh)
+def hardtanh(x: Value, low: Any, high: Any) -> Value:
+    return ops.minimum(ops.maximum(x, low), high)
+
+
+def _ramp(x: Value) -> Value:
+    return ops.minimum(ops.maximum(x + 3, 0), 6)
+
+
+@composite("hardsigmoid", "x", "same", function=F.hardsigmoid)
+def hardsigmoid(x: Value) -> Value:
+    return _ramp(x) / 6
+
+
+@composite("hardswish", "x", "same", function=F.hardswish)
+def hardswish(x: Value) -> Value:
+    return x * _ramp(x) / 6
+
+
+@composite("hardshrink", "x width", "same")
+def hardshrink(x: Value, width: Any) -> Value:
+    return ops.where(x.abs() <= width, 0, x)
+
+
+@composite("softshrink", "x width", "same", function=F.softshrink)
+def softshrink(x: Value, width: Any) -> Value:
+    return ops.where(x > width, x - width, ops.where(x < -width, x + width, x * 0))
+
+
+@composite("threshold", "x limit value", "same")
+def threshold(x: Value, limit: Any, value: Any) -> Value:
+    return ops.where(x <= limit, value, x)
+
+
+@composite(
+    "prim::Huber",
+    "x delta",
+    "same",
+    function=lambda x, delta: F.huber_loss(x, torch.zeros_like(x), "none", delta),
+)
+def huber(x: Value, delta: Any) -> Value:
+    size = x.abs()
+    return ops.where(size < delta, size * 0.5 * size, (size - ops.mul(delta, 0.5)) * delta)
+
+
+@composite(
+    "prim::BinaryCrossEntropy",
+    "x target",
+    "same",
+    COSTLY,
+    function=lambda x, target: F.binary_cross_entropy(x, target, reduction="none"),
+)
+def binary_cross_entropy(x: Value, target: Value) -> Value:
+    return (target - 1) * ops.maximum((-x).log1p(), -100) - target * ops.maximum(x.log(), -100)
+
+
+@composite(
+    "prim::LogitCrossEntropy",
+    "x target",
+    "same",
+    COSTLY,
+    function=lambda x, target: F.binary_cross_entropy_with_logits(x, target, reduction="none"),
+)
+def logit_cross_entropy(x: Value, target: Value) -> Value:
+    return (1 - target) * x - (ops.minimum(x, 0) - (-x.abs()).exp().log1p())
