@@ -1,74 +1,213 @@
-"""A graph as TorchScript-style text."""
+"""A graph as TorchScript-style text. `docs/ir.md` describes the format.
+
+The text depends only on what the graph computes and on the names in it: values are numbered, and
+constants listed, in the order in which the text first needs them.
+"""
 
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from autodiff.ir.graph import Block, Graph, Node, Value
+from autodiff.ir.graph import Block, Graph, Node, Value, constant_key
+from autodiff.ir.ops.registry import CONSTANT
+from autodiff.ir.sizes import UNKNOWN, Atom, Expr, Size, Symbol, as_symbol
+from autodiff.ir.types import ListType, ScalarType, TensorType, Type
+
+RESERVED_WORDS = frozenset({"True", "False", "None", "inf", "nan"})
+# A subgraph is printed after its graph. A runner is machine code, made from the subgraph.
+_UNLISTED_ATTRIBUTES = ("Subgraph", "runner")
+
+SymbolNamer = Callable[[Symbol], str]
 
 
 def print_graph(graph: Graph) -> str:
-    return _Printer().graph(graph)
+    symbols = _Names(RESERVED_WORDS, "_")
+    graphs = [("", graph)]
+    lines = []
+    for heading, each in graphs:  # Printing a graph adds its subgraphs to the list.
+        printer = _GraphPrinter(graphs, lambda symbol: symbols.of(symbol, _symbol_name(symbol)))
+        lines += printer.lines(heading, each)
+    return "\n".join(lines) + "\n"
 
 
-def format_attribute(item: Any) -> str:
+def _symbol_name(symbol: Symbol) -> str:
+    name = re.sub(r"\W", "_", symbol.name, flags=re.ASCII)
+    return name if name.isidentifier() else f"s{name}"
+
+
+def format_size(size: Size, name: SymbolNamer = _symbol_name) -> str:
+    """Terms are ordered by their text, so the order in which symbols were made doesn't show."""
+    if isinstance(size, int) or size is UNKNOWN:
+        return str(size)
+    terms = [
+        (sorted(_format_atom(atom, name) for atom in monomial), coefficient)
+        for monomial, coefficient in size.terms.items()
+    ]
+    text = ""
+    for factors, coefficient in sorted(terms, key=lambda term: (-len(term[0]), term[0])):
+        if abs(coefficient) != 1 or not factors:
+            factors.insert(0, str(abs(coefficient)))
+        sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
+        text += sign + "*".join(factors)
+    return text
+
+
+def _format_atom(atom: Atom, name: SymbolNamer) -> str:
+    if isinstance(atom, Symbol):
+        return name(atom)
+    sides = [(format_size(side, name), side) for side in (atom.left, atom.right)]
+    if atom.function == "max":
+        return f"max({', '.join(sorted(text for text, _ in sides))})"
+    top, bottom = (t if isinstance(s, int) or as_symbol(s) else f"({t})" for t, s in sides)
+    return f"({top} // {bottom})"
+
+
+def format_type(kind: Type, name: SymbolNamer = _symbol_name) -> str:
+    if isinstance(kind, ListType):
+        return f"{format_type(kind.element, name)}[]"
+    if isinstance(kind, ScalarType) and kind.size is not None:
+        return f"int({format_size(kind.size, name)})"
+    if isinstance(kind, TensorType):
+        dtype, _, rest = str(kind.with_sizes(())).removesuffix(")").partition("(")
+        details = [format_size(size, name) for size in kind.sizes]
+        return f"{dtype}({', '.join([*details, rest] if rest else details)})"
+    return str(kind)
+
+
+def format_attribute(item: Any, name: SymbolNamer = _symbol_name) -> str:
+    if isinstance(item, (tuple, list)):
+        return f"[{', '.join(format_attribute(part, name) for part in item)}]"
+    if isinstance(item, Expr):
+        return format_size(item, name)
+    if isinstance(item, str):
+        return json.dumps(item)
+    if isinstance(item, complex):
+        return f"complex({item.real!r}, {item.imag!r})"
+    if isinstance(item, torch.device):
+        return f'device("{item}")'
+    if item is None or isinstance(item, (int, float, torch.dtype)):
+        return str(item)
+    label = getattr(item, "__name__", type(item).__name__)
+    return f"<{re.sub(r'[^A-Za-z0-9_.]', '', label)}>"
+
+
+def format_constant(item: Any, name: SymbolNamer = _symbol_name) -> str:
+    """A constant's type is printed beside it, so its value can take TorchScript's short forms."""
     if isinstance(item, bool):
         return str(int(item))
-    if isinstance(item, (tuple, list)):
-        return f"[{', '.join(map(format_attribute, item))}]"
-    if isinstance(item, (str, torch.device, torch.dtype)):
+    if isinstance(item, (torch.device, torch.dtype)):
         return json.dumps(str(item).removeprefix("torch."))
-    return repr(item)
+    if isinstance(item, torch.Tensor) and not item.is_meta:
+        return format_attribute(item.detach().flatten().tolist())
+    return format_attribute(item, name)
 
 
-class _Printer:
-    def __init__(self) -> None:
-        self.names: dict[Value, str] = {}
-        self.taken: set[str] = set()
-        self.subgraphs: list[tuple[str, Graph]] = []
+def listed_attributes(node: Node) -> dict[str, Any]:
+    return {key: item for key, item in node.attributes.items() if key not in _UNLISTED_ATTRIBUTES}
 
-    def name(self, value: Value) -> str:
-        if value not in self.names:
-            name = value.name or str(len(self.names))
-            while name in self.taken:
-                name = f"{name}.{len(self.names)}"
-            self.taken.add(name)
-            self.names[value] = f"%{name}"
-        return self.names[value]
 
-    def typed(self, values: list[Value], separator: str = ", ") -> str:
-        return separator.join(f"{self.name(value)} : {value.type}" for value in values)
+class _Names:
+    """Gives each object one name, which no other has."""
 
-    def used(self, values: list[Value]) -> str:
-        return ", ".join(map(self.name, values))
+    def __init__(self, reserved: frozenset[str], separator: str) -> None:
+        self._names: dict[Any, str] = {}
+        self._taken = set(reserved)
+        self._last_suffix: dict[str, int] = {}
+        self._separator = separator
 
-    def graph(self, graph: Graph) -> str:
-        lines = ["graph(" + self.typed(graph.inputs, ",\n      ") + "):"]
-        lines += self.nodes(graph.block, "  ")
-        lines.append(f"  return ({self.used(graph.outputs)})")
-        lines += [f"with {name} = {print_graph(inner).rstrip()}" for name, inner in self.subgraphs]
-        return "\n".join(lines) + "\n"
+    def of(self, key: Any, wanted: str) -> str:
+        """With no name wanted, the next number."""
+        if key not in self._names:
+            name = wanted
+            while not name or name in self._taken:
+                suffix = self._last_suffix[wanted] = self._last_suffix.get(wanted, 0) + 1
+                name = f"{wanted}{self._separator}{suffix}" if wanted else str(suffix - 1)
+            self._taken.add(name)
+            self._names[key] = name
+        return self._names[key]
 
-    def nodes(self, block: Block, indent: str) -> list[str]:
-        return [line for node in block.nodes for line in self.node(node, indent)]
 
-    def node(self, node: Node, indent: str) -> list[str]:
+def _in_text_order(block: Block) -> Iterator[Node]:
+    for node in (*block.nodes, block.end):
+        yield node
+        for inner in node.blocks:
+            yield from _in_text_order(inner)
+
+
+def _identity(value: Value) -> Any:
+    """Equal constants are one value in the text."""
+    if value.node is not None and value.node.op is CONSTANT:
+        return constant_key(value.node.attributes["value"])
+    return value
+
+
+class _GraphPrinter:
+    def __init__(self, graphs: list[tuple[str, Graph]], symbol_name: SymbolNamer) -> None:
+        self._graphs, self._symbol_name = graphs, symbol_name
+        self._values = _Names(frozenset(), ".")
+
+    def lines(self, heading: str, graph: Graph) -> list[str]:
+        lines = [f"{heading}graph(" + self._declared(graph.inputs, ",\n      ") + "):"]
+        lines += map(self._constant, self._constants(graph))
+        lines += self._nodes(graph.block, "  ")
+        return [*lines, f"  return ({self._used(graph.outputs)})"]
+
+    def _name(self, value: Value) -> str:
+        wanted = re.sub(r"[^\w.]", "_", value.name or "")
+        return "%" + self._values.of(_identity(value), "" if wanted.isdigit() else wanted)
+
+    def _declared(self, values: list[Value], separator: str = ", ") -> str:
+        return separator.join(
+            f"{self._name(value)} : {format_type(value.type, self._symbol_name)}"
+            for value in values
+        )
+
+    def _used(self, values: list[Value]) -> str:
+        return ", ".join(map(self._name, values))
+
+    def _constants(self, graph: Graph) -> list[Node]:
+        nodes = list(_in_text_order(graph.block))
+        used = [value for node in nodes for value in node.inputs if value.op is CONSTANT]
+        unused = [node.output for node in nodes if node.op is CONSTANT and not node.output.uses]
+        unused.sort(key=lambda value: (str(value.type), value.name or "", _sort_text(value)))
+        first: dict[Any, Node] = {}
+        for value in (*used, *unused):
+            assert value.node is not None
+            first.setdefault(_identity(value), value.node)
+        return list(first.values())
+
+    def _constant(self, node: Node) -> str:
+        item = node.attributes["value"]
+        shown = "" if item is None else f"[value={format_constant(item, self._symbol_name)}]"
+        return f"  {self._declared(node.outputs)} = {node.kind}{shown}()"
+
+    def _nodes(self, block: Block, indent: str) -> Iterator[str]:
+        for node in block.nodes:
+            if node.op is CONSTANT:
+                continue
+            yield f"{indent}{self._declared(node.outputs)} = {self._call(node)}"
+            for number, inner in enumerate(node.blocks):
+                yield f"{indent}  block{number}({self._declared(inner.parameters)}):"
+                yield from self._nodes(inner, indent + "    ")
+                yield f"{indent}    -> ({self._used(inner.results)})"
+
+    def _call(self, node: Node) -> str:
         kind = node.kind
         if node.subgraph is not None:
-            kind = f"{kind}_{len(self.subgraphs)}"
-            self.subgraphs.append((kind, node.subgraph))
+            kind = f"{kind}_{len(self._graphs) - 1}"
+            self._graphs.append((f"with {kind} = ", node.subgraph))
         shown = ", ".join(
-            f"{name}={format_attribute(item)}"
-            for name, item in node.attributes.items()
-            if name != "Subgraph" and item is not None
+            f"{key}={format_attribute(item, self._symbol_name)}"
+            for key, item in listed_attributes(node).items()
         )
-        call = f"{kind}{f'[{shown}]' if shown else ''}({self.used(node.inputs)})"
-        lines = [f"{indent}{self.typed(node.outputs)} = {call}"]
-        for number, block in enumerate(node.blocks):
-            lines.append(f"{indent}  block{number}({self.typed(block.parameters)}):")
-            lines += self.nodes(block, indent + "    ")
-            lines.append(f"{indent}    -> ({self.used(block.results)})")
-        return lines
+        return f"{kind}{f'[{shown}]' if shown else ''}({self._used(node.inputs)})"
+
+
+def _sort_text(constant: Value) -> str:
+    assert constant.node is not None
+    return format_constant(constant.node.attributes["value"])

@@ -1,0 +1,135 @@
+"""TorchScript's ops on numbers, strings, lists and tuples, and its questions about tensors."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from autodiff.ir.errors import RunError
+from autodiff.ir.reader.torch_calls import dtype_of
+
+_EXCEPTIONS = {
+    kind.__name__: kind
+    for kind in (AssertionError, IndexError, KeyError, NotImplementedError, TypeError, ValueError)
+}
+
+
+def _raise(message: str, name: str | None = None) -> NoReturn:
+    if name is None and message.startswith("AssertionError: "):
+        name, _, message = message.partition(": ")
+    raise _EXCEPTIONS.get(str(name).removeprefix("builtins."), RunError)(message)
+
+
+def _format(template: str, *items: Any) -> str:
+    """Not `str.format`, whose fields can read attributes."""
+    for item in items:
+        template = template.replace("{}", str(item), 1)
+    return template
+
+
+def _tensor(data: Any, dtype: Any = None, device: Any = None, _: bool = False) -> torch.Tensor:
+    return torch.tensor(data, dtype=dtype_of(dtype), device=device)
+
+
+def _number_to_tensor(number: Any) -> torch.Tensor:
+    return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
+
+
+def _returning_list(change: Callable[..., Any]) -> Callable[..., Any]:
+    def run(items: list[Any], *args: Any) -> list[Any]:
+        change(items, *args)
+        return items
+
+    return run
+
+
+def _aten(functions: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+    return {f"aten::{name}": function for name, function in functions.items()}
+
+
+_MATH = (
+    "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc exp expm1 fabs floor "
+    "fmod gcd isfinite isinf isnan lgamma log log10 log1p pow sin sinh sqrt tan tanh"
+)
+
+ON_NUMBERS: dict[str, Callable[..., Any]] = _aten(
+    {
+        **{name: getattr(math, name) for name in _MATH.split()},
+        **{name: getattr(operator, name) for name in "add sub mul neg eq ne lt le gt ge".split()},
+        **{f"__{name}__": getattr(operator, f"__{name}__") for name in ("and", "or", "xor")},
+        "__lshift__": operator.lshift,
+        "__rshift__": operator.rshift,
+        "__not__": operator.not_,
+        "__contains__": operator.contains,
+        "__range_length": lambda start, stop, step: len(range(start, stop, step)),
+        "__derive_index": lambda index, start, step: start + index * step,
+        "div": operator.truediv,
+        "floordiv": operator.floordiv,
+        "remainder": operator.mod,
+        "round": lambda number: float(round(number)),
+        "slice": lambda items, start, stop, step: items[start:stop:step],
+        "sum": lambda items: sum(items),
+        "any": any,
+        "all": all,
+        "list": lambda items: list(items),
+        "copy": lambda items: list(items),
+        "tensor": _tensor,
+    }
+) | {
+    "prim::abs": abs,
+    "prim::max": max,
+    "prim::min": min,
+    "prim::NumToTensor": _number_to_tensor,
+    "prim::RaiseException": _raise,
+    "prim::Uninitialized": lambda: None,
+}
+"""These take no tensor: with one, the op of the same kind is torch's."""
+
+ON_ANYTHING: dict[str, Callable[..., Any]] = _aten(
+    {
+        "__getitem__": operator.getitem,
+        "__is__": operator.is_,
+        "__isnot__": operator.is_not,
+        "Bool": lambda x: bool(x),
+        "Float": lambda x: float(x),
+        "FloatImplicit": lambda x: float(x),
+        "Int": lambda x: int(x),
+        "IntImplicit": lambda x: int(x),
+        "ScalarImplicit": lambda x: x.item(),
+        "dim": lambda x: x.dim(),
+        "format": _format,
+        "is_floating_point": lambda x: x.is_floating_point(),
+        "item": lambda x: x.item(),
+        "len": len,
+        "numel": lambda x: x.numel(),
+        "size": lambda x, dim=None: list(x.shape) if dim is None else x.size(dim),
+        "warn": lambda message, level=None: None,
+    }
+) | {
+    "prim::ListConstruct": lambda *items: list(items),
+    "prim::TupleConstruct": lambda *items: items,
+    "prim::TupleIndex": operator.getitem,
+    "prim::TupleUnpack": lambda items: items,
+    "prim::device": lambda x: x.device,
+    "prim::dtype": lambda x: x.dtype,
+    "prim::is_cuda": lambda x: x.is_cuda,
+    "prim::layout": lambda x: x.layout,
+    "prim::unchecked_cast": lambda x: x,
+}
+
+LIST_CHANGES: dict[str, Callable[..., Any]] = _aten(
+    {
+        "_set_item": _returning_list(list.__setitem__),
+        "add_": _returning_list(list.extend),
+        "append": _returning_list(list.append),
+        "clear": list.clear,
+        "extend": list.extend,
+        "insert": list.insert,
+        "pop": list.pop,
+        "reverse": list.reverse,
+    }
+)

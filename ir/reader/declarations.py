@@ -1,0 +1,174 @@
+"""Syntax to types, and to constants of a declared type."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from lark import Token
+
+from autodiff.ir.reader.items import ItemReader, Unstored, device_named, dtype_named
+from autodiff.ir.reader.syntax import Syntax, check_nesting, error_at, shorten
+from autodiff.ir.sizes import UNKNOWN, Expr
+from autodiff.ir.types import (
+    BOOL,
+    COMPLEX,
+    CPU,
+    DEVICE,
+    DTYPE,
+    DTYPE_NAMES,
+    FLOAT,
+    INT,
+    NONE,
+    STRING,
+    TENSOR,
+    AnyTensorType,
+    ListType,
+    NamedType,
+    ScalarType,
+    TensorType,
+    Type,
+    is_complete,
+    is_tensor,
+    type_of,
+)
+
+MAX_RANK = 64
+
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_PLAIN_TYPES: dict[str, Type] = {
+    **{
+        str(kind): kind for kind in (INT, FLOAT, BOOL, COMPLEX, TENSOR, NONE, STRING, DTYPE, DEVICE)
+    },
+    **{name: NamedType(name) for name in ("Scalar", "Function", "Generator", "Layout", "Any")},
+    "None": NONE,
+    "number": NamedType("Scalar"),
+}
+
+
+def read_type(items: ItemReader, syntax: Syntax, depth: int = 0) -> Type:
+    check_nesting(syntax, depth)
+    head, *rest = syntax.children
+    if syntax.data == "list_type":
+        return ListType(read_type(items, head, depth + 1))
+    if syntax.data == "optional_type":
+        return read_type(items, head, depth + 1)  # Any value may be None.
+    if syntax.data == "tuple_type":
+        return NamedType(f"({', '.join(str(read_type(items, t, depth + 1)) for t in rest)})")
+    if syntax.data == "plain_type" and head in _PLAIN_TYPES:
+        return _PLAIN_TYPES[head]
+    if head == "int" and len(rest) == 1:
+        size = items.size(rest[0])
+        return ScalarType(torch.int64, size) if isinstance(size, Expr) else INT
+    if head == "Tensor" or (head in _DTYPES and syntax.data == "detailed_type"):
+        return _tensor_type(items, head, rest)
+    if head in _DTYPES:
+        raise error_at(
+            head, f"{head} needs its sizes, as in {head}(2, 3), {head}(*, *) or {head}()"
+        )
+    if head.startswith("__torch__"):
+        raise error_at(
+            head,
+            f"{head.rpartition('.')[2]} is a module or a class, and the text lacks its attributes: "
+            "print the graph of a function that takes the tensors as arguments",
+        )
+    raise error_at(head, f"there is no type called {shorten(head)!r}")
+
+
+def _tensor_type(items: ItemReader, name: Token, details: list[Syntax]) -> Type:
+    sizes, device, requires_grad = [], CPU, True
+    for detail in details:
+        if isinstance(detail, Token) or detail.data != "setting":
+            sizes.append(items.dimension(detail))
+            continue
+        key, value = detail.children
+        if key == "device":
+            device = device_named(value if isinstance(value, Token) else "", value)
+        elif key == "requires_grad" and value in ("0", "1", "False", "True"):
+            requires_grad = value in ("1", "True")
+        elif key != "strides":
+            raise error_at(key, "expected strides=[...], requires_grad=0 or 1, or device=...")
+    if name == "Tensor":
+        if sizes:
+            raise error_at(name, "a type with sizes names its dtype, as in Float(2, 3)")
+        return AnyTensorType(requires_grad)
+    if len(sizes) > MAX_RANK:
+        raise error_at(name, f"a tensor has at most {MAX_RANK} dimensions")
+    return TensorType(tuple(sizes), _DTYPES[name], device).with_requires_grad(requires_grad)
+
+
+def read_constant(items: ItemReader, syntax: Syntax, kind: Type | None) -> Any:
+    """The value of a `prim::Constant` whose output is declared as `kind`."""
+    if isinstance(syntax, Token) and syntax.type in ("TORCH_SCALAR", "TORCH_TENSOR"):
+        return _tensor(_printed_elements(syntax), kind, syntax)
+    item = items.read(syntax)
+    if isinstance(item, Unstored):
+        raise error_at(
+            syntax,
+            "the constant's contents were left out of the text, as torch does for a tensor of "
+            "more than 10 elements: make it an argument of the function",
+        )
+    if kind is not None and is_tensor(kind) and item is not None:
+        return _tensor(item if isinstance(item, tuple) else (item,), kind, syntax)
+    if not _is_plain(item):
+        raise error_at(syntax, "a constant cannot hold * or an object that was left out")
+    item = _converted(item, kind, syntax)
+    if isinstance(kind, (ScalarType, ListType)) or kind in (NONE, STRING, DTYPE, DEVICE):
+        found = type_of(item)
+        wanted = ScalarType(kind.dtype) if isinstance(kind, ScalarType) else kind
+        if found != wanted and not (item == () and isinstance(kind, ListType)):
+            raise error_at(syntax, f"the constant is declared as {kind}, but its value is {found}")
+    return item
+
+
+def _is_plain(item: Any) -> bool:
+    if isinstance(item, tuple):
+        return all(map(_is_plain, item))
+    return item is not UNKNOWN and not isinstance(item, Unstored)
+
+
+def _converted(item: Any, kind: Type | None, where: Syntax) -> Any:
+    """TorchScript's short forms: 1 for True and for 1.0, and a string for a device or a dtype."""
+    if isinstance(kind, ListType) and isinstance(item, tuple):
+        if all(type(part) is int for part in item):
+            return tuple(_converted(part, kind.element, where) for part in item)
+    elif type(item) is int and kind == FLOAT:
+        return float(item)
+    elif type(item) is int and kind == BOOL and item in (0, 1):
+        return bool(item)
+    elif isinstance(item, str) and kind in (DEVICE, DTYPE):
+        return (device_named if kind == DEVICE else dtype_named)(item, where)
+    return item
+
+
+def _printed_elements(token: Token) -> tuple[Any, ...]:
+    """The numbers in torch's table, which may have headings and a common factor."""
+    table = re.sub(r"\([0-9,]+\.,\.\) =|Columns [0-9]+ to [0-9]+|\[.*|[{}]", " ", token)
+    factor, _, table = table.rpartition("*")
+    try:
+        numbers = [int(n) if n.lstrip("-").isdigit() else float(n) for n in table.split()]
+        return tuple(number * float(factor) for number in numbers) if factor else tuple(numbers)
+    except (ValueError, OverflowError):
+        raise error_at(token, "the tensor's elements are not all real numbers") from None
+
+
+def _tensor(elements: tuple[Any, ...], kind: Type | None, where: Syntax) -> torch.Tensor:
+    if kind is None or isinstance(kind, AnyTensorType):
+        raise error_at(where, "a tensor constant needs a type with its dtype and sizes")
+    if not isinstance(kind, TensorType) or not is_complete(kind):
+        raise error_at(where, f"the constant is declared as {kind}, but its value is a tensor")
+    if kind.numel != len(elements) or not all(isinstance(size, int) for size in kind.sizes):
+        raise error_at(where, f"{kind} does not hold {len(elements)} elements")
+    numbers: tuple[type, ...] = (int, float, complex)[
+        : 3 if kind.dtype.is_complex else 2 if kind.dtype.is_floating_point else 1
+    ]
+    if not all(isinstance(element, numbers) for element in elements):
+        raise error_at(where, f"these elements are not all numbers that {kind} can hold")
+    # A graph for a device that this machine lacks can still be read, printed and drawn.
+    usable = kind.device.type == "cuda" and (kind.device.index or 0) < torch.cuda.device_count()
+    try:
+        tensor = torch.tensor(elements, dtype=kind.dtype, device=kind.device if usable else CPU)
+        return tensor.reshape([int(str(size)) for size in kind.sizes])
+    except (RuntimeError, ValueError, OverflowError):
+        raise error_at(where, f"these elements do not fit {kind}") from None

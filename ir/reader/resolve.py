@@ -1,0 +1,151 @@
+"""Which op a node of text means: a core op where one fits, and otherwise TorchScript's."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from autodiff.ir.graph import Graph, Value
+from autodiff.ir.ops.registry import BY_KIND, CONSTANT, NO_DEFAULT, RETURN, Op
+from autodiff.ir.ops.script import ScriptOp, script_op
+from autodiff.ir.reader.builtins import LIST_CHANGES, ON_ANYTHING, ON_NUMBERS
+from autodiff.ir.reader.torch_calls import accepts, aten_op, functional_op, overloads
+from autodiff.ir.types import NONE, AnyTensorType, ListType, NamedType, Type, is_tensor
+
+_POSITIONS = ("dim", "dims", "index", "size")
+# On numbers, TorchScript's result has another type than ours.
+_RETYPING = ("aten::floor", "aten::ceil", "aten::pow")
+
+
+class NoSuchOpError(LookupError):
+    """No op has this kind, or none of this kind takes these types."""
+
+
+def resolve(kind: str, inputs: Sequence[Value], outputs: Sequence[Type | None]) -> Op:
+    """An output's type is None where the text gives none."""
+    core = BY_KIND.get(kind)
+    if core is not None and core is not RETURN and _takes(core, inputs):
+        if _may_differ(core, inputs, outputs):
+            return _script(kind, inputs, outputs) or core
+        return core
+    if script := _script(kind, inputs, outputs):
+        return script
+    raise NoSuchOpError(_explain(kind, core, inputs, outputs))
+
+
+def _takes(op: Op, inputs: Sequence[Value]) -> bool:
+    extra = len(inputs) - len(op.parameters)
+    parameters = [*op.parameters, *op.parameters[-1:] * (extra if op.variadic else 0)]
+    left_out = parameters[len(inputs) : len(parameters) - op.variadic]
+    return (
+        len(inputs) <= len(parameters)
+        and all(parameter.default is not NO_DEFAULT for parameter in left_out)
+        and all(
+            accepts(parameter.kind.removesuffix("..."), value.type)
+            or (value.type == NONE and (parameter.default is None or _is_ours(op)))
+            for parameter, value in zip(parameters, inputs, strict=False)
+        )
+    )
+
+
+def _is_ours(op: Op) -> bool:
+    return not op.kind.startswith("aten::")
+
+
+def _may_differ(op: Op, inputs: Sequence[Value], outputs: Sequence[Type | None]) -> bool:
+    """Core ops take positions that count from the front, and sizes that are constants."""
+    if NamedType("Scalar") in outputs or (op.returns_many is False and len(outputs) != 1):
+        return True
+    if op.kind in _RETYPING and not any(is_tensor(value.type) for value in inputs):
+        return op.kind != "aten::pow" or all(
+            kind != value.type for kind in outputs for value in inputs
+        )
+    is_open = any(isinstance(value.type, AnyTensorType) for value in inputs)
+    for parameter, value in zip(op.parameters, inputs, strict=False):
+        item = value.literal
+        if parameter.kind == "int[]" and item is value:
+            return value.node is None or value.node.kind != "aten::size"
+        if parameter.name not in _POSITIONS:
+            continue
+        if item is value and (is_open or parameter.name == "dim") and parameter.kind == "int":
+            return True
+        parts = item if isinstance(item, tuple) else (item,)
+        if any(isinstance(part, int) and part < 0 for part in parts):
+            return True
+        if parameter.name == "dims" and not parts:
+            return True
+    return False
+
+
+def _script(kind: str, inputs: Sequence[Value], outputs: Sequence[Type | None]) -> ScriptOp | None:
+    if kind == "prim::CallFunction":
+        return functional_op(kind, inputs) if len(outputs) == 1 else None
+    if kind in LIST_CHANGES and inputs and isinstance(inputs[0].type, ListType):
+        return _builtin(kind, LIST_CHANGES[kind], inputs, outputs, mutates=True)
+    if kind in ON_ANYTHING:
+        return _builtin(kind, ON_ANYTHING[kind], inputs, outputs)
+    if kind.startswith("aten::") and (op := aten_op(kind, inputs, outputs)):
+        return op
+    if kind in ON_NUMBERS and not any(is_tensor(value.type) for value in inputs):
+        return _builtin(kind, ON_NUMBERS[kind], inputs, outputs)
+    if kind == "prim::abs":
+        return aten_op("aten::abs", inputs, outputs)
+    return None
+
+
+def _builtin(
+    kind: str,
+    function: Callable[..., Any],
+    inputs: Sequence[Value],
+    outputs: Sequence[Type | None],
+    mutates: bool = False,
+) -> ScriptOp | None:
+    try:
+        inspect.signature(function).bind(*inputs)
+    except TypeError:
+        return None
+    except ValueError:  # It has no signature to check.
+        pass
+    unpacks = kind == "prim::TupleUnpack"
+    if len(outputs) > 1 and not unpacks:
+        return None
+    pure = bool(outputs) and not mutates
+    return script_op(kind, function, unpacks or not outputs, pure, mutates=mutates)
+
+
+def _explain(
+    kind: str, core: Op | None, inputs: Sequence[Value], outputs: Sequence[Type | None]
+) -> str:
+    if kind == "prim::CallFunction":
+        return "the text lacks the body of the function called here: print `inlined_graph` instead"
+    given = f"{kind} cannot take ({', '.join(str(value.type) for value in inputs)})"
+    if core is not None and core is not RETURN:
+        return f"{given}: it takes ({', '.join(f'{p.kind} {p.name}' for p in core.parameters)})"
+    builtins = [*LIST_CHANGES, *ON_ANYTHING, *ON_NUMBERS]
+    schemas = [str(each._schema) for each in overloads(kind.removeprefix("aten::"))]
+    if kind in builtins or (schemas and kind.startswith("aten::")):
+        given += f" and give ({', '.join(str(each or 'a value') for each in outputs)})"
+        return f"{given}: torch has {'; '.join(schemas[:3])}" if schemas else given
+    close = difflib.get_close_matches(kind[:60], [*BY_KIND, *builtins], n=1, cutoff=0.85)
+    hint = f"; did you mean {close[0]}?" if close and close[0] != kind else ""
+    return f"{kind[:60]} is not an op that IR text may use{hint}"
+
+
+def pin_order(graph: Graph) -> None:
+    """Where anything is written in place, no node is pure: none may be moved, merged or dropped."""
+    nodes = list(graph.walk())
+    if not any(isinstance(node.op, ScriptOp) and node.op.mutates for node in nodes):
+        return
+    for node in nodes:
+        if isinstance(node.op, ScriptOp):
+            node.op.traits = frozenset()
+        elif node.op is not CONSTANT and not node.blocks and node.subgraph is None:
+            node.op = _pinned(node.op)
+
+
+@functools.cache
+def _pinned(op: Op) -> ScriptOp:
+    return script_op(op.kind, op.eager, op.returns_many, pure=False, core=op)

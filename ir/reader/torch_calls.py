@@ -1,0 +1,190 @@
+"""The functions of torch that text may call, and how a node's inputs become their arguments."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from autodiff.ir.graph import Value
+from autodiff.ir.ops.registry import NO_DEFAULT
+from autodiff.ir.ops.script import ScriptOp, TorchCall, script_op
+from autodiff.ir.types import DTYPE, INT, NONE, ListType, NamedType, ScalarType, Type, is_tensor
+
+# Documented functions that touch files, storage, devices or autograd's state.
+_FORBIDDEN = re.compile(
+    r"from_file|set_|set_data|resize_(as_)?|as_strided.*|empty_strided|record_stream|pin_memory"
+    r"|retain_grad|requires_grad_|backward|(un)?squeeze_|(t|transpose|swap(axes|dims))_|detach_"
+    r"|.*(sparse|quantize|mkldnn).*"
+)
+_UNDOCUMENTED = frozenset(
+    "_convolution rsub linear layer_norm group_norm batch_norm instance_norm embedding dropout "
+    "dropout_ feature_dropout alpha_dropout log_softmax cross_entropy_loss nll_loss_nd "
+    "constant_pad_nd frobenius_norm lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell "
+    "rnn_relu_cell alias lift_fresh numpy_T unsafe_chunk __and__ __or__ __xor__ __iand__ __ior__ "
+    "upsample_nearest1d upsample_nearest2d upsample_linear1d upsample_bilinear2d im2col "
+    "log_sigmoid silu_ gelu_ grid_sampler".split()
+)
+_NAMESPACES = {
+    "": (torch, torch.Tensor, torch.nn.functional),
+    "linalg_": (torch.linalg,),
+    "special_": (torch.special,),
+    "fft_": (torch.fft,),
+}
+_UPDATE_STATISTICS = ("batch_norm", "instance_norm")
+
+_DTYPE_CODES = (
+    "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool "
+    "qint8 quint8 qint32 bfloat16".split()
+)
+_MEMORY_FORMATS = "contiguous_format preserve_format channels_last channels_last_3d".split()
+
+
+def dtype_of(code: Any) -> Any:
+    """TorchScript writes a dtype as an integer."""
+    return getattr(torch, _DTYPE_CODES[code]) if isinstance(code, int) else code
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "dtype": dtype_of,
+    "memory_format": lambda code: getattr(torch, _MEMORY_FORMATS[code]),
+    "layout": lambda code: torch.strided,
+}
+
+
+class _Parameter(NamedTuple):
+    name: str
+    default: Any
+    keyword_only: bool
+
+
+def accepts(wanted: str, kind: Type) -> bool:
+    """Whether a value of type `kind` fits a parameter, typed as we or as torch would write it."""
+    if optional := re.fullmatch(r"Optional\[(.*)\]|(.*)\?", wanted):
+        return kind == NONE or accepts(optional[1] or optional[2], kind)
+    if listed := re.fullmatch(r"List\[(.*)\]|(.*)\[\]", wanted):
+        return isinstance(kind, ListType) and accepts(listed[1] or listed[2], kind.element)
+    is_number = isinstance(kind, ScalarType)
+    if wanted in ("Tensor", "Operand"):
+        return is_tensor(kind) or (is_number and wanted == "Operand")
+    if wanted in ("int", "bool"):
+        return isinstance(kind, ScalarType) and kind.dtype in (torch.int64, torch.bool)
+    if wanted in ("float", "Scalar", "number"):
+        return is_number or kind == NamedType("Scalar")
+    return wanted == "Any" or wanted == str(kind)
+
+
+def _accepts_argument(argument: Any, kind: Type) -> bool:
+    wanted = re.sub("ScalarType|Layout|MemoryFormat", "int", str(argument.real_type))
+    if kind == DTYPE and argument.name == "dtype":
+        kind = INT
+    # A parameter such as `int[2]` takes one integer too.
+    return accepts(wanted, kind) or (bool(argument.N) and accepts("int", kind))
+
+
+def _is_public(name: str) -> bool:
+    return name in _UNDOCUMENTED or any(
+        inspect.getattr_static(namespace, name.removeprefix(prefix), _Undocumented).__doc__
+        for prefix, namespaces in _NAMESPACES.items()
+        for namespace in namespaces
+        if name.startswith(prefix) and not name.startswith("_")
+    )
+
+
+class _Undocumented:
+    pass
+
+
+def overloads(name: str) -> Iterator[Any]:
+    """The tensor operators called `aten::<name>`. None of them has an effect outside tensors."""
+    if _FORBIDDEN.fullmatch(name) or not (_is_public(name) or name in ("slice", "index")):
+        return
+    packet = getattr(torch.ops.aten, name, None)
+    for variant in packet.overloads() if hasattr(packet, "overloads") else ():
+        overload = getattr(packet, variant)
+        has_out = any(argument.is_out for argument in overload._schema.arguments)
+        if torch._C._dispatch_has_kernel(overload.name()) and not has_out:
+            yield overload
+
+
+def aten_op(kind: str, inputs: Sequence[Value], outputs: Sequence[Type | None]) -> ScriptOp | None:
+    """The op for the overload that these types select."""
+    name = kind.removeprefix("aten::")
+    candidates = [each for each in overloads(name) if _fits(each._schema, inputs, outputs)]
+    if not candidates:
+        return None
+    overload = min(candidates, key=lambda each: len(each._schema.arguments))
+    schema = overload._schema
+    parameters = [
+        _Parameter(a.name, a.default_value if a.has_default_value() else NO_DEFAULT, a.kwarg_only)
+        for a in schema.arguments
+    ]
+    draws = torch.Tag.nondeterministic_seeded in overload.tags
+    call = TorchCall(name, overload, _binder(parameters, 0))
+    return _call_op(kind, call, inputs, len(schema.returns) != 1, schema.is_mutable, draws)
+
+
+def _fits(schema: Any, inputs: Sequence[Value], outputs: Sequence[Type | None]) -> bool:
+    arguments, results = schema.arguments, schema.returns
+    return (
+        len(inputs) <= len(arguments)
+        and all(argument.has_default_value() for argument in arguments[len(inputs) :])
+        and all(map(_accepts_argument, arguments, [value.type for value in inputs]))
+        and len(outputs) == len(results)
+        and all(
+            kind is None or accepts(str(result.type), kind)
+            for result, kind in zip(results, outputs, strict=True)
+        )
+    )
+
+
+def functional_op(kind: str, inputs: Sequence[Value]) -> ScriptOp | None:
+    """The op for a `prim::CallFunction` of a function in `torch.nn.functional`.
+
+    TorchScript prints only the function's name, and passes every argument, defaults included.
+    """
+    name = inputs[0].literal if inputs else None
+    function = vars(torch.nn.functional).get(name) if isinstance(name, str) else None
+    if not inspect.isfunction(function) or function.__module__ != "torch.nn.functional":
+        return None
+    parameters = [
+        _Parameter(p.name, NO_DEFAULT if p.default is p.empty else p.default, False)
+        for p in inspect.signature(function).parameters.values()
+    ]
+    if len(parameters) != len(inputs) - 1 or not inputs[1:] or not is_tensor(inputs[1].type):
+        return None
+    call = TorchCall(function.__name__.lstrip("_"), function, _binder(parameters, 1))
+    _, keywords = call.bind([value.literal for value in inputs])
+    mutates = bool(keywords.get("inplace")) or keywords.get("max_norm") is not None
+    draws = bool(re.search("dropout|rrelu|gumbel|fractional|attention", call.name))
+    return _call_op(kind, call, inputs, False, mutates, draws)
+
+
+def _call_op(
+    kind: str, call: TorchCall, inputs: Sequence[Value], many: bool, mutates: bool, draws: bool
+) -> ScriptOp:
+    if call.name in _UPDATE_STATISTICS:
+        mutates = any(value.literal is True for value in inputs[:-1])
+    return script_op(kind, call.run, many, not (mutates or draws), call=call, mutates=mutates)
+
+
+def _binder(
+    parameters: list[_Parameter], skipped: int
+) -> Callable[[Sequence[Any]], tuple[list[Any], dict[str, Any]]]:
+    def bind(inputs: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        args, keywords = [], {}
+        for (name, default, keyword_only), item in zip(parameters, inputs[skipped:], strict=False):
+            if type(item) is type(default) and item == default:
+                continue
+            if name in _DECODERS and isinstance(item, int):
+                item = _DECODERS[name](item)
+            if default is NO_DEFAULT and not keyword_only:
+                args.append(item)
+            else:
+                keywords[name] = item
+        return args, keywords
+
+    return bind
