@@ -129,7 +129,7 @@ FITS = [
         "ERF",
         "erf(a) = 1 - exp(-a - a P(a))",
         erf_exponent,
-        {"float": (8, 0, 4), "double": (22, 0, 6)},
+        {"float": (8, 0, 4), "double": (23, 0, 6)},
     ),
     Fit(
         "ERFC",

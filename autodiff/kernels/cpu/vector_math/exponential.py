@@ -37,11 +37,11 @@ def nearest_exponent(x: Reg, factor: float, bias: int) -> Exponent:
     return Exponent(shifted - shifter, to_bits(shifted))
 
 
-def reduce_by_ln2(x: Reg, bias: int) -> tuple[Exponent, Reg]:
-    """n and r with `x = n log(2) + r`."""
-    n = nearest_exponent(x, 1 / math.log(2), bias)
+def _reduce(x: Reg, bias: int, sign: int = 1) -> tuple[Exponent, Reg]:
+    """n and r with `x = sign * n log(2) + r`."""
+    n = nearest_exponent(x, sign / math.log(2), bias)
     high, low, _ = LN2[x.kind.element]
-    return n, multiply_add(n.number, -low, fma(n.number, -high, x))
+    return n, multiply_add(n.number, -sign * low, fma(n.number, -sign * high, x))
 
 
 def scaled(
@@ -71,7 +71,7 @@ def exp_times(x: Reg, factor: float) -> Reg:
     """`factor * exp(x)` for a factor of 1 or 1/2, which overflows only if the product does."""
 
     def split(x: Reg, bias: int) -> tuple[Exponent, Reg]:
-        n, r = reduce_by_ln2(x, bias)
+        n, r = _reduce(x, bias)
         return n, _small_exp(r, factor)
 
     return scaled(x, *exp_range(x), split)
@@ -90,14 +90,14 @@ def exp2(x: Reg) -> Reg:
 
 
 def small_expm1(r: Reg, rate: float = 1) -> Reg:
-    """`expm1(rate * r) / rate`, where `rate` is ± a power of two and `|rate * r| <= log(2) / 2`."""
+    """`expm1(rate * r) / rate`, where `rate` is 1, -1 or 2 and `|rate * r| <= log(2) / 2`."""
     terms = [term * rate ** (power + 1) for power, term in enumerate(EXP[r.kind.element])]
     return multiply_add(horner(r, terms), r * r, r)
 
 
 def expm1(x: Reg) -> Reg:
     clamped = at_most(at_least(x, by_precision(x, -20, -40)), by_precision(x, 89, 710))
-    n, r = reduce_by_ln2(clamped, format_of(x).bias - 1)  # The largest 2^n fits only halved.
+    n, r = _reduce(clamped, format_of(x).bias - 1)  # The largest 2^n fits only halved.
     half_scale, small = power_of_two(n.bits), small_expm1(r)
     half = multiply_add(half_scale, small, half_scale - 0.5)
     # Halving would round a denormal.
@@ -107,9 +107,11 @@ def expm1(x: Reg) -> Reg:
 def sigmoid(x: Reg) -> Reg:
     """`1 / (1 + exp(-x))`, which like eager's is 0 as soon as the exp overflows."""
     x = at_least(at_most(x, by_precision(x, 20, 40)), by_precision(x, -89, -710))
-    n, r = reduce_by_ln2(-x, format_of(x).bias - 1)
-    return 1 / multiply_add(_small_exp(r, 2), power_of_two(n.bits), 1)
+    n, r = _reduce(x, format_of(x).bias - 1, sign=-1)
+    return 1 / multiply_add(_small_exp(r, 2, sign=-1), power_of_two(n.bits), 1)
 
 
-def _small_exp(r: Reg, factor: float) -> Reg:
-    return horner(r, [factor * term for term in (1, 1, *EXP[r.kind.element])])
+def _small_exp(r: Reg, factor: float, sign: int = 1) -> Reg:
+    """`factor * exp(sign * r)`."""
+    terms = enumerate((1, 1, *EXP[r.kind.element]))
+    return horner(r, [factor * sign**power * term for power, term in terms])

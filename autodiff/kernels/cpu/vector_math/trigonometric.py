@@ -17,18 +17,19 @@ from autodiff.kernels.cpu.vector_math.floats import (
     multiply_add,
     odd_series,
     to_bits,
+    with_sign_of,
 )
 
 
 def sin(x: Reg) -> Reg:
     quadrant, sine, cosine = _reduce(x)
-    value = _negate_if_bit(_is_odd(quadrant).select(cosine, sine), quadrant, 1)
+    value = _negate_in_lower_half(_is_odd(quadrant).select(cosine, sine), quadrant)
     return libm.patch(value, _is_huge(x), "sin", x)
 
 
 def cos(x: Reg) -> Reg:
     quadrant, sine, cosine = _reduce(x)
-    value = _negate_if_bit(_is_odd(quadrant).select(sine, cosine), quadrant + 1, 1)
+    value = _negate_in_lower_half(_is_odd(quadrant).select(sine, cosine), quadrant + 1)
     return libm.patch(value, _is_huge(x), "cos", x)
 
 
@@ -43,7 +44,7 @@ def cot_pi(x: Reg) -> Reg:
     size = magnitude(x)
     steep = size <= 0.25
     sine, cosine = _sin_and_cos(steep.select(size, 0.5 - size) * math.pi)
-    return (steep.select(cosine, sine) / steep.select(sine, cosine)).intrinsic("copysign", x)
+    return with_sign_of(steep.select(cosine, sine) / steep.select(sine, cosine), x)
 
 
 def _reduce(x: Reg) -> tuple[Reg, Reg, Reg]:
@@ -70,6 +71,7 @@ def _is_odd(quadrant: Reg) -> Reg:
     return (quadrant & 1).ne(0)
 
 
-def _negate_if_bit(x: Reg, bits: Reg, position: int) -> Reg:
+def _negate_in_lower_half(x: Reg, quadrant: Reg) -> Reg:
+    """`-x` in quadrants 2 and 3 of the circle."""
     top = x.kind.bits - 1
-    return from_bits(to_bits(x) ^ ((bits << (top - position)) & (1 << top)))
+    return from_bits(to_bits(x) ^ ((quadrant << (top - 1)) & (1 << top)))
