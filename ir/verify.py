@@ -33,7 +33,7 @@ from autodiff.ir.types import (
 def verify(graph: Graph) -> None:
     """Raise `VerifyError` at the first broken rule. It adds no guard."""
     with graph.facts.frozen():
-        _Verifier(graph).run()
+        Verifier(graph).run()
 
 
 def _fail(node: Node, problem: str) -> NoReturn:
@@ -41,7 +41,7 @@ def _fail(node: Node, problem: str) -> NoReturn:
     raise VerifyError(f"{node.kind}({', '.join(map(repr, node.inputs))}){where}: {problem}")
 
 
-class _Verifier:
+class Verifier:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.visible: set[Value] = set()
@@ -132,6 +132,8 @@ class _Verifier:
                 self.expect(node, "a block's results", _types(block.results), outputs)
         elif node.subgraph is not None:
             verify(node.subgraph)
+            if node.op is not ops.fusion_group and node.op is not ops.differentiable_graph:
+                return
             self.expect(node, "its inputs", _types(node.inputs), _types(node.subgraph.inputs))
             self.expect(node, "its outputs", outputs, _types(node.subgraph.outputs))
         elif node.op.shape_rule is not None and _is_inferable(node):

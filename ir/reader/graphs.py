@@ -20,7 +20,7 @@ from autodiff.ir.reader.items import ItemReader
 from autodiff.ir.reader.resolve import NoSuchOpError, pin_order, resolve
 from autodiff.ir.reader.syntax import Syntax, check_nesting, error_at, shorten
 from autodiff.ir.types import NONE, TENSOR, ListType, TensorType, Type, is_tensor
-from autodiff.ir.verify import _Verifier
+from autodiff.ir.verify import Verifier
 
 _WITH_BLOCKS = (ops.if_, ops.loop, ops.grad_of, ops.custom_gradient)
 _ARITHMETIC = {f"aten::{name}" for name in ("add", "sub", "rsub", "mul", "div", "floor_divide")}
@@ -53,7 +53,7 @@ class TextReader:
 class _GraphReader:
     def __init__(self, text: TextReader) -> None:
         self._text, self._graph = text, Graph(text.facts)
-        self._verifier = _Verifier(self._graph)
+        self._verifier = Verifier(self._graph)
         self._scope: dict[str, Value] = {}
         self._closed: set[str] = set()
         self._traced_numbers: set[Value] = set()
