@@ -56,7 +56,7 @@ def _running(name: str, step: Callable[[Value, Value], Value], start: int) -> Op
 
     @expansion_of(declared)
     def expand(x: Value, dim: int, reverse: bool) -> Value | None:
-        """Only inside a loop or a branch, which a call to torch would keep from running natively."""
+        """Only inside a loop or a branch, which a call to torch would keep from being native."""
         nested = builder().block.node is not None
         return _as_loop(step, start, [x], dim, reverse) if nested and _can_loop(x, dim) else None
 

@@ -99,6 +99,7 @@ def div(input: Any, other: Any, rounding_mode: str | None = None) -> Value:
 @binary("Tensor.__rtruediv__", "Tensor.__rdiv__")
 def reflected_div(input: Value, other: Any) -> Value:
     """Eager multiplies by the reciprocal, which rounds and overflows differently from dividing."""
+    require_tensors(input)
     inverse = ops.reciprocal(input)
     return inverse if other == 1 else inverse * other
 

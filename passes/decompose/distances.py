@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from autodiff.ir import ops, terms
@@ -97,8 +98,8 @@ def cdist(
     require(min(x1.rank, x2.rank) >= 2, "cdist needs matrices")
     require(x1.dtype == x2.dtype, "cdist needs tensors of one dtype")
     facts().require_equal(x1.sizes[-1], x2.sizes[-1], "the points' lengths")
-    if order not in (1, 2):
-        return NotImplemented  # Its gradient has conventions of its own at ties and zeros.
+    if not 0 < order < math.inf:
+        return NotImplemented  # At these orders its gradient is not that of a norm.
     if compute_mode == "use_mm_for_euclid_dist_if_necessary":
         by_product = not all(facts().at_most(x.sizes[-2], PRODUCT_THRESHOLD) for x in (x1, x2))
     else:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from autodiff.ir import ops
+from autodiff.ir import ops, terms
 from autodiff.ir.builder import facts
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import compute_dtype, widen
 from autodiff.ir.ops.reductions import average, count_of
+from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size, product
 from autodiff.passes.decompose.operands import real, require, require_floating
 from autodiff.passes.decompose.table import concrete, decomposes
@@ -168,3 +170,16 @@ def instance_norm(
 ) -> Normalized:
     dims, running = list(range(2, input.rank)), (running_mean, running_var)
     return _normalize_channels(input, dims, running, (weight, bias), use_input_stats, momentum, eps)
+
+
+@decomposes("F.local_response_norm", layout="preserve")
+def local_response_norm(
+    input: Value, size: int, alpha: Any = 1e-4, beta: Any = 0.75, k: Any = 1.0
+) -> Value:
+    require_floating(input)
+    require(input.rank >= 3 and size > 0, "expected a batch, channels, space and a window")
+    x, channels = widen(input), input.sizes[1]
+    padding = terms.filled(x.type.with_sizes(replace_at(x.sizes, 1, channels + size - 1)), 0)
+    padded = ops.window_scatter(padding, x * x, 1, size // 2)
+    energy = functools.reduce(ops.add, (ops.window(padded, 1, at, channels) for at in range(size)))
+    return ops.to(x / (energy / size * alpha + k) ** beta, input.dtype)

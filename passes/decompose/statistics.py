@@ -1,4 +1,4 @@
-"""Variances, vector and matrix norms, sorting and order statistics."""
+"""Variances, and vector and matrix norms."""
 
 from __future__ import annotations
 
@@ -9,23 +9,20 @@ from typing import Any
 import torch
 
 from autodiff.ir import ops
-from autodiff.ir.builder import facts
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import widen
 from autodiff.ir.ops.reductions import count_of
-from autodiff.ir.ops.registry import Op
 from autodiff.ir.sizes import size_max
 from autodiff.passes.decompose.operands import (
     cast,
     fold_kept,
     folded_dims,
     one_dim,
-    reject_bool,
     require,
     require_floating,
     with_a_dimension,
 )
-from autodiff.passes.decompose.reductions import choose, mean
+from autodiff.passes.decompose.reductions import mean
 from autodiff.passes.decompose.table import concrete, decomposes
 
 
@@ -135,55 +132,3 @@ def norm(
     if out is not None or (isinstance(p, str) and (p != "fro" or many)):
         return NotImplemented
     return vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
-
-
-@decomposes("sort", layout="preserve")
-def sort(input: Value, dim: Any = -1, descending: bool = False, *, stable: bool = False) -> Any:
-    parts = ops.sort_along(with_a_dimension(input), one_dim(input, dim), descending, bool(stable))
-    return torch.return_types.sort([ops.reshape(part, input.sizes) for part in parts])
-
-
-@decomposes("argsort", layout="preserve")
-def argsort(input: Value, dim: Any = -1, descending: bool = False, *, stable: bool = False) -> Any:
-    return sort(input, dim, descending, stable=stable).indices
-
-
-@decomposes("msort", layout="preserve")
-def msort(input: Value) -> Any:
-    return sort(input, 0).values
-
-
-@decomposes("topk")
-def topk(input: Value, k: Any, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Any:
-    reject_bool(input)
-    k = concrete(k) if isinstance(k, Value) else k
-    parts = ops.top_along(with_a_dimension(input), one_dim(input, dim), k, largest, sorted)
-    return torch.return_types.topk(parts if input.rank else [ops.reshape(x, ()) for x in parts])
-
-
-@decomposes("kthvalue")
-def kthvalue(input: Value, k: Any, dim: Any = -1, keepdim: bool = False) -> Any:
-    reject_bool(input)
-    k = concrete(k) if isinstance(k, Value) else k
-    return torch.return_types.kthvalue(choose(ops.kth_along, input, dim, keepdim, k))
-
-
-@decomposes("mode")
-def mode(input: Value, dim: Any = -1, keepdim: bool = False) -> Any:
-    return torch.return_types.mode(choose(ops.mode_along, input, dim, keepdim))
-
-
-def _median(name: str, along: Op) -> None:
-    @decomposes(name)
-    def emit(input: Value, dim: Any = None, keepdim: bool = False) -> Any:
-        reject_bool(input)
-        if dim is not None:
-            return getattr(torch.return_types, name)(choose(along, input, dim, keepdim))
-        if not facts().proves_at_most(1, input.type.numel):
-            return NotImplemented
-        middle, _ = along(ops.reshape(input.detach(), (input.type.numel,)), 0)
-        return ops.among_ties(input, ops.reshape(middle, ()))
-
-
-_median("median", ops.median_along)
-_median("nanmedian", ops.nanmedian_along)

@@ -45,7 +45,9 @@ def mish_gradient(grad: Value, result: Value, x: Value) -> Gradients:
 @gradient_of(ops.softplus)
 def softplus_gradient(grad: Value, result: Value, x: Value, beta: Any, threshold: Any) -> Gradients:
     scaled = times(x, beta)
-    return Gradients(x=ops.where(scaled > threshold, grad, grad * scaled.sigmoid()))
+    # At the threshold itself, the slope is the curve's and the second derivative the line's.
+    gate = ops.where(scaled.eq(threshold), threshold, scaled).sigmoid()
+    return Gradients(x=ops.where(scaled > threshold, grad, grad * gate))
 
 
 @gradient_of(ops.log_sigmoid)
@@ -58,9 +60,8 @@ def elu_gradient(
     grad: Value, result: Value, x: Value, alpha: Any, scale: Any, input_scale: Any
 ) -> Gradients:
     # The exponential must not overflow where it is unused: 0 * inf would spoil the next order.
-    curved = x <= 0
-    slope = times(times(times(ops.where(curved, x, 0), input_scale).exp(), alpha), input_scale)
-    return Gradients(x=times(ops.where(curved, grad * slope, grad), scale))
+    slope = times(times(times(ops.where(x < 0, x, 0), input_scale).exp(), alpha), input_scale)
+    return Gradients(x=times(ops.where(x <= 0, grad * slope, grad), scale))
 
 
 @gradient_of(ops.leaky_relu)
