@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from attrs import define
 
+from autodiff.ir.graph import Graph
 from autodiff.ir.ops.registry import PURE, Op, Parameter, declare
 
 
@@ -34,6 +35,7 @@ class ScriptOp(Op):
     call: TorchCall | None = None
     core: Op | None = None
     mutates: bool = False
+    draws: bool = False
 
 
 def script_op(
@@ -42,6 +44,11 @@ def script_op(
     traits = frozenset({PURE} if pure else ())
     parameters = (Parameter("Any...", "inputs"),)
     return ScriptOp(kind, parameters, (), returns_many, traits, None, eager, **details)
+
+
+def mutates(graph: Graph) -> bool:
+    """Whether some node writes to a tensor or a list."""
+    return any(isinstance(node.op, ScriptOp) and node.op.mutates for node in graph.walk())
 
 
 deferred = declare("prim::Deferred[Subgraph, order](int seed, Any... inputs) -> Any...", {PURE})

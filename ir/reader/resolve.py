@@ -10,7 +10,7 @@ from typing import Any
 
 from autodiff.ir.graph import Graph, Value
 from autodiff.ir.ops.registry import BY_KIND, CONSTANT, NO_DEFAULT, RETURN, Op
-from autodiff.ir.ops.script import ScriptOp, script_op
+from autodiff.ir.ops.script import ScriptOp, mutates, script_op
 from autodiff.ir.reader.builtins import LIST_CHANGES, ON_ANYTHING, ON_NUMBERS
 from autodiff.ir.reader.torch_calls import accepts, aten_op, functional_op, overloads
 from autodiff.ir.types import NONE, AnyTensorType, ListType, NamedType, Type, is_tensor
@@ -84,7 +84,7 @@ def _script(kind: str, inputs: Sequence[Value], outputs: Sequence[Type | None]) 
     if kind == "prim::CallFunction":
         return functional_op(kind, inputs) if len(outputs) == 1 else None
     if kind in LIST_CHANGES and inputs and isinstance(inputs[0].type, ListType):
-        return _builtin(kind, LIST_CHANGES[kind], inputs, outputs, mutates=True)
+        return _builtin(kind, LIST_CHANGES[kind], inputs, outputs, writes=True)
     if kind in ON_ANYTHING:
         return _builtin(kind, ON_ANYTHING[kind], inputs, outputs)
     if kind.startswith("aten::") and (op := aten_op(kind, inputs, outputs)):
@@ -101,7 +101,7 @@ def _builtin(
     function: Callable[..., Any],
     inputs: Sequence[Value],
     outputs: Sequence[Type | None],
-    mutates: bool = False,
+    writes: bool = False,
 ) -> ScriptOp | None:
     try:
         inspect.signature(function).bind(*inputs)
@@ -112,8 +112,8 @@ def _builtin(
     unpacks = kind == "prim::TupleUnpack"
     if len(outputs) > 1 and not unpacks:
         return None
-    pure = bool(outputs) and not mutates
-    return script_op(kind, function, unpacks or not outputs, pure, mutates=mutates)
+    pure = bool(outputs) and not writes
+    return script_op(kind, function, unpacks or not outputs, pure, mutates=writes)
 
 
 def _explain(
@@ -136,10 +136,7 @@ def _explain(
 
 def pin_order(graph: Graph) -> None:
     """Where anything is written in place, no node is pure: none may be moved, merged or dropped."""
-    nodes = list(graph.walk())
-    if not any(isinstance(node.op, ScriptOp) and node.op.mutates for node in nodes):
-        return
-    for node in nodes:
+    for node in graph.walk() if mutates(graph) else ():
         if isinstance(node.op, ScriptOp):
             node.op.traits = frozenset()
         elif node.op is not CONSTANT and not node.blocks and node.subgraph is None:

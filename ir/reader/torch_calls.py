@@ -168,7 +168,13 @@ def _call_op(
 ) -> ScriptOp:
     if call.name in _UPDATE_STATISTICS:
         mutates = any(value.literal is True for value in inputs[:-1])
-    return script_op(kind, call.run, many, not (mutates or draws), call=call, mutates=mutates)
+    args, keywords = call.bind([value.literal for value in inputs])
+    if call.name.endswith("dropout"):
+        draws = keywords.get("training", args[-1]) is not False
+    elif "attention" in call.name:
+        draws = "dropout_p" in keywords
+    pure = not (mutates or draws)
+    return script_op(kind, call.run, many, pure, call=call, mutates=mutates, draws=draws)
 
 
 def _binder(
