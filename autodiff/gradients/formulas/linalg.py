@@ -1,0 +1,60 @@
+"""Gradients of factorisations and solves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from autodiff.gradients.formulas.table import Gradients, gradient_of
+from autodiff.ir import ops
+from autodiff.ir.graph import Value
+from autodiff.ir.terms import matrix_product as times
+from autodiff.ir.terms import matrix_transpose as transposed
+from autodiff.ir.terms import triangle
+
+
+@gradient_of(ops.cholesky)
+def cholesky_gradient(grads: Sequence[Value], results: Sequence[Value], a: Value) -> Gradients:
+    upper = transposed(results[0])
+    lower = triangle(times(upper, grads[0]), upper=False)
+    middle = 0.5 * (lower + transposed(triangle(lower, upper=False, offset=-1)))
+    halfway = ops.triangular_solve(upper, middle, True)
+    return Gradients(a=transposed(ops.triangular_solve(upper, transposed(halfway), True)))
+
+
+@gradient_of(ops.triangular_solve)
+def triangular_solve_gradient(
+    grad: Value, result: Value, a: Value, b: Value, upper: bool, unit: bool
+) -> Gradients:
+    back = ops.triangular_solve(transposed(a), grad, not upper, unit)
+    offset = (1 if upper else -1) * unit
+    return Gradients(a=triangle(-times(back, transposed(result)), upper, offset), b=back)
+
+
+@gradient_of(ops.cholesky_solve)
+def cholesky_solve_gradient(grad: Value, result: Value, factor: Value, b: Value) -> Gradients:
+    back = ops.cholesky_solve(factor, grad)
+    outer = times(back, transposed(result))
+    return Gradients(factor=-times(outer + transposed(outer), factor), b=back)
+
+
+@gradient_of(ops.solve)
+def solve_gradient(
+    grads: Sequence[Value], results: Sequence[Value], a: Value, b: Value
+) -> Gradients:
+    back, _ = ops.solve(transposed(a), grads[0])
+    return Gradients(a=-times(back, transposed(results[0])), b=back)
+
+
+@gradient_of(ops.inverse)
+def inverse_gradient(grads: Sequence[Value], results: Sequence[Value], a: Value) -> Gradients:
+    flipped = transposed(results[0])
+    return Gradients(a=-times(flipped, times(grads[0], flipped)))
+
+
+@gradient_of(ops.slogdet)
+def slogdet_gradient(grads: Sequence[Any], results: Sequence[Value], a: Value) -> Gradients:
+    if grads[1] is None:
+        return Gradients()
+    inverse, _ = ops.inverse(a)
+    return Gradients(a=ops.reshape(grads[1], (*a.sizes[:-2], 1, 1)) * transposed(inverse))

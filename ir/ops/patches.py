@@ -1,0 +1,148 @@
+"""The sliding windows that convolutions and pools share. They slide over the last dimensions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from autodiff.ir import ops, terms
+from autodiff.ir.builder import facts
+from autodiff.ir.errors import ShapeError
+from autodiff.ir.facts import SizeFacts
+from autodiff.ir.graph import Value
+from autodiff.ir.sizes import Size, contiguous_strides, hint_of, product, size_max
+from autodiff.ir.types import CPU, TensorType
+
+
+def is_small(x: Value, work: Size, limit: int) -> bool:
+    """Whether an op on `x` costs so little that calling torch's kernel would cost more."""
+    estimate = hint_of(facts().resolve(work))
+    inline = x.device == CPU and x.dtype in (torch.float32, torch.float64)
+    return inline and estimate is not None and 0 < estimate <= limit
+
+
+class Sliding(NamedTuple):
+    """How a window slides along one dimension."""
+
+    kernel: Size
+    stride: int
+    padding: int
+    dilation: int = 1
+    ceil_mode: bool = False
+
+    @property
+    def span(self) -> Size:
+        return (self.kernel - 1) * self.dilation + 1
+
+    def count(self, sizes: SizeFacts, length: Size) -> Size:
+        """The number of windows. With `ceil_mode` the last may overhang, if it starts inside."""
+        if min(self.stride, self.dilation) < 1 or self.padding < 0:
+            raise ShapeError(
+                f"strides and dilations must be positive, and padding not negative: {self}"
+            )
+        sizes.require_at_most(1, self.kernel, "a window needs at least one element")
+        room = length + 2 * self.padding - self.span + (self.stride - 1) * self.ceil_mode
+        message = f"a window of {self.span} does not fit {length} elements padded by {self.padding}"
+        sizes.require_at_most(0, room, message)
+        count = room // self.stride + 1
+        if self.ceil_mode and sizes.at_most(length + self.padding, (count - 1) * self.stride):
+            return count - 1
+        return count
+
+    def overhang(self, length: Size, count: Size) -> Size:
+        """How far the last window reaches beyond the data."""
+        return size_max((count - 1) * self.stride + self.span - self.padding - length, 0)
+
+    def starts(self, count: Size, device: torch.device) -> Value:
+        return ops.iota(count, device) * self.stride - self.padding
+
+
+def slidings(*settings: Sequence[Size], ceil_mode: bool = False) -> list[Sliding]:
+    """From a kernel's sizes, its strides, its paddings and perhaps its dilations."""
+    if len(set(map(len, settings))) > 1:
+        raise ShapeError(f"{[list(items) for items in settings]} differ in length")
+    return [Sliding(*items, ceil_mode=ceil_mode) for items in zip(*settings, strict=True)]  # type: ignore[misc, arg-type]
+
+
+def window_counts(sizes: SizeFacts, shape: Sequence[Size], slides: Sequence[Sliding]) -> list[Size]:
+    lengths = shape[len(shape) - len(slides) :]
+    return [slide.count(sizes, length) for slide, length in zip(slides, lengths, strict=True)]
+
+
+def patches(x: Value, slides: Sequence[Sliding]) -> Value:
+    """Every window of `x`, padded with zeros, as `(..., windows..., offsets...)`."""
+    counts, lead = window_counts(facts(), x.sizes, slides), x.rank - len(slides)
+    for dim, (slide, count) in enumerate(zip(slides, counts, strict=True), lead):
+        x = terms.pad_with(x, dim, slide.padding, slide.overhang(x.sizes[dim], count))
+    for dim, slide in enumerate(slides, lead):
+        x = ops.unfold(x, dim, slide.span, slide.stride)
+        x = ops.window(x, x.rank - 1, 0, slide.kernel, slide.dilation)
+    return x
+
+
+def add_patches(windows: Value, slides: Sequence[Sliding], lengths: Sequence[Size]) -> Value:
+    """The transpose of `patches`: it adds the windows up on a grid of `lengths`."""
+    lead, device = windows.rank - 2 * len(slides), windows.device
+    axes = list(zip(slides, lengths, windows.sizes[lead:], strict=False))
+    padded = [
+        slide.padding + length + slide.overhang(length, count) for slide, length, count in axes
+    ]
+    places = [
+        terms.unsqueeze(ops.iota(count, device) * slide.stride, 1)
+        + ops.iota(slide.kernel, device) * slide.dilation
+        for slide, _, count in axes
+    ]
+    zeros = terms.filled(windows.type.with_sizes([*padded, *windows.sizes[:lead]]), 0)
+    source = terms.to_front(windows, range(lead, windows.rank))
+    total = ops.scatter_add(zeros, source, *_crossed(places))
+    for dim, (slide, length, _) in enumerate(axes):
+        total = ops.window(total, dim, slide.padding, length)
+    return terms.from_front(total, range(lead, total.rank))
+
+
+def _crossed(places: Sequence[Value]) -> list[Value]:
+    """A `(window, offset)` table for each dimension, shaped as `(windows..., offsets...)`."""
+    rank = len(places)
+    return [
+        ops.reshape(table, [n if at == dim else 1 for n in table.sizes for at in range(rank)])
+        for dim, table in enumerate(places)
+    ]
+
+
+def position_of_max(x: Value, places: Sequence[Value]) -> tuple[Value, Value]:
+    """The maximum of each window and its position in the flattened last dimensions.
+
+    `places` has a `(window, offset)` table for each of them. As in torch's pools, the position is
+    that of the last NaN, or else of the first maximum.
+    """
+    rank, lead = len(places), x.rank - len(places)
+    indices = _crossed(places)
+    steps = contiguous_strides(x.sizes[lead:])
+    position = functools.reduce(operator.add, map(operator.mul, indices, steps))
+    picked = ops.gather(terms.to_front(x, range(lead, x.rank)), *indices)
+    picked = terms.from_front(picked, range(lead, picked.rank))
+    offsets = list(range(x.rank, x.rank + rank))
+    top = ops.amax(picked, offsets, True)
+    score = ops.where(picked.eq(top), -1 - position, -1 - product(x.sizes[lead:]))
+    best = ops.amax(ops.where(picked.ne(picked), position, score), offsets)
+    return ops.reshape(top, best.sizes), ops.where(best < 0, -1 - best, best)
+
+
+def plane_indices(positions: Value, lead: int) -> list[Value]:
+    """Indices into `(lead dimensions..., flattened plane)` that keep each position in its plane."""
+    return [*(terms.positions(positions, dim) for dim in range(lead)), positions]
+
+
+def take_from_planes(x: Value, positions: Value, lead: int) -> Value:
+    planes = ops.reshape(x, (*x.sizes[:lead], product(x.sizes[lead:])))
+    return ops.gather(planes, *plane_indices(positions, lead))
+
+
+def check_batched(sizes: SizeFacts, x: TensorType, rank: int) -> None:
+    """`x` is a batch of images with `rank` dimensions, of which only the batch may be empty."""
+    for size in x.sizes_of_rank(rank + 2)[1:]:
+        sizes.require_at_most(1, size, f"only the batch of {x} may be empty")

@@ -1,0 +1,190 @@
+"""Linear algebra: torch's spellings of the factorisations and solves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autodiff.ir import ops, terms
+from autodiff.ir.builder import facts
+from autodiff.ir.errors import ShapeError
+from autodiff.ir.graph import Value
+from autodiff.ir.ops.linalg import check_square
+from autodiff.ir.ops.rules import broadcast
+from autodiff.ir.sizes import product
+from autodiff.ir.terms import matrix_transpose
+from autodiff.passes.decompose.integers import as_dims, as_int
+from autodiff.passes.decompose.table import decomposes
+
+_NOT_DEFINITE = "the matrix is not positive definite"
+_SINGULAR = "the matrix is singular"
+
+
+def _flipped(x: Value, flip: bool) -> Value:
+    if x.rank < 2:
+        raise ShapeError(f"expected matrices, but got {x.type}")
+    return matrix_transpose(x) if flip else x
+
+
+def _succeeded(info: Value, message: str) -> None:
+    ops.assert_(info.eq(0), message=message)
+
+
+def _solve_batches(
+    solver: Callable[[Value, Value], Value], a: Value, b: Value, left: bool
+) -> Value:
+    """Broadcast the batches. One matrix is factored once, for all right-hand sides together."""
+    a, b = _flipped(a, not left), _flipped(b, not left)
+    *batch, rows, columns = b.sizes
+    if a.rank == 2 < b.rank:
+        wide = ops.reshape(terms.to_front(b, [b.rank - 2]), (rows, product(batch) * columns))
+        solved = ops.reshape(solver(a, wide), (rows, *batch, columns))
+        return _flipped(terms.from_front(solved, [b.rank - 2]), not left)
+    both = broadcast(facts(), (a.sizes[:-2], batch))
+    return _flipped(solver(*(ops.expand(x, (*both, *x.sizes[-2:])) for x in (a, b))), not left)
+
+
+@decomposes("linalg.cholesky_ex", layout="columns")
+def cholesky_ex(input: Value, *, upper: bool = False, check_errors: bool = False) -> Any:
+    if not check_errors:  # After a failure, torch returns LAPACK's unfinished work.
+        return NotImplemented
+    factor, info = ops.cholesky(_flipped(input, upper))
+    _succeeded(info, _NOT_DEFINITE)
+    return torch.return_types.linalg_cholesky_ex((_flipped(factor, upper), info))
+
+
+@decomposes("linalg.cholesky", "cholesky", layout="columns")
+def cholesky(input: Value, upper: bool = False) -> Value:
+    return cholesky_ex(input, upper=upper, check_errors=True)[0]
+
+
+@decomposes("cholesky_solve", layout="columns")
+def cholesky_solve(input: Value, input2: Value, upper: bool = False) -> Value:
+    return _solve_batches(ops.cholesky_solve, _flipped(input2, upper), input, left=True)
+
+
+@decomposes("cholesky_inverse", layout="columns")
+def cholesky_inverse(input: Value, upper: bool = False) -> Value:
+    factor = _flipped(input, upper)
+    ops.assert_(ops.diagonal(factor, 0, input.rank - 2, input.rank - 1).ne(0), message=_SINGULAR)
+    return ops.cholesky_solve(factor, terms.identity(input.type))
+
+
+@decomposes("linalg.solve_triangular", layout="columns")
+def solve_triangular(
+    input: Value, B: Value, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Value:
+    def solver(a: Value, b: Value) -> Value:
+        return ops.triangular_solve(a, b, bool(upper) == bool(left), bool(unitriangular))
+
+    return _solve_batches(solver, input, B, left)
+
+
+@decomposes("triangular_solve", layout="columns")
+def triangular_solve(
+    input: Value, A: Value, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Any:
+    solution = solve_triangular(
+        _flipped(A, transpose), input, upper=upper != transpose, unitriangular=unitriangular
+    )
+    copy = ops.expand(A, (*solution.sizes[:-2], *A.sizes[-2:]))
+    return torch.return_types.triangular_solve((solution, copy))
+
+
+def _solve_or_fail(a: Value, b: Value) -> Value:
+    solution, info = ops.solve(a, b)
+    _succeeded(info, _SINGULAR)
+    return solution
+
+
+def _holds_vectors(a: Value, b: Value) -> bool:
+    return b.rank == 1 or (b.rank == a.rank - 1 and all(map(facts().equal, a.sizes, b.sizes)))
+
+
+@decomposes("linalg.solve", layout="columns")
+def solve(A: Value, B: Value, *, left: bool = True) -> Any:
+    if not _holds_vectors(A, B):
+        return _solve_batches(_solve_or_fail, A, B, left)
+    if not left:
+        return NotImplemented
+    column = _solve_batches(_solve_or_fail, A, terms.unsqueeze(B, B.rank), left)
+    return terms.squeeze(column, column.rank - 1)
+
+
+@decomposes("linalg.solve_ex", layout="columns")
+def solve_ex(A: Value, B: Value, *, left: bool = True, check_errors: bool = False) -> Any:
+    solution = solve(A, B, left=left) if check_errors else NotImplemented
+    if solution is NotImplemented:
+        return solution
+    info = ops.full(A.sizes[:-2], 0, torch.int32, A.device)
+    return torch.return_types.linalg_solve_ex((solution, info))
+
+
+@decomposes("linalg.inv_ex", layout="columns")
+def inv_ex(A: Value, *, check_errors: bool = False) -> Any:
+    inverse, info = ops.inverse(A)
+    if check_errors:
+        _succeeded(info, _SINGULAR)
+    return torch.return_types.linalg_inv_ex((inverse, info))
+
+
+@decomposes("linalg.inv", layout="columns")
+def inv(A: Value) -> Value:
+    return inv_ex(A, check_errors=True)[0]
+
+
+@decomposes("inverse", layout="columns")
+def inverse(input: Value) -> Value:
+    return inv(input)
+
+
+@decomposes("linalg.tensorinv")
+def tensorinv(input: Value, ind: int = 2) -> Value:
+    if as_int(ind) < 1:
+        raise ShapeError(f"ind must be positive, but is {ind}")
+    rows, columns = input.sizes[:ind], input.sizes[ind:]
+    return ops.reshape(inv(ops.reshape(input, (product(rows), product(columns)))), columns + rows)
+
+
+@decomposes("linalg.tensorsolve")
+def tensorsolve(input: Value, other: Value, dims: Any = None) -> Value:
+    last = as_dims(dims or (), input.rank)
+    a = terms.to_front(input, [dim for dim in range(input.rank) if dim not in last] + last)
+    unknowns = a.sizes[other.rank :]
+    matrix = ops.reshape(a, (other.type.numel, product(unknowns)))
+    return ops.reshape(solve(matrix, terms.flatten(other)), unknowns)
+
+
+@decomposes("linalg.slogdet")
+def linalg_slogdet(A: Value) -> Any:
+    return torch.return_types.linalg_slogdet(ops.slogdet(A))
+
+
+@decomposes("slogdet")
+def slogdet(input: Value) -> Any:
+    return torch.return_types.slogdet(ops.slogdet(input))
+
+
+@decomposes("logdet")
+def logdet(input: Value) -> Value:
+    sign, magnitude = ops.slogdet(input)
+    return ops.where(sign < 0, math.nan, magnitude)
+
+
+@decomposes("matrix_power", "linalg.matrix_power")
+def matrix_power(input: Value, n: int) -> Any:
+    if input.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    check_square(facts(), input.type)
+    if n == 0:
+        return ops.flat_in(terms.identity(input.type), input)
+    base = inv(input) if n < 0 else input
+    result = base
+    for bit in f"{abs(n):b}"[1:]:
+        result = terms.matrix_product(result, result)
+        if bit == "1":
+            result = terms.matrix_product(result, base)
+    return result

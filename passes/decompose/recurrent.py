@@ -1,0 +1,221 @@
+"""Torch's recurrent networks as counted loops, and their cells as plain ops that fuse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from autodiff.ir import ops, terms
+from autodiff.ir.builder import facts
+from autodiff.ir.errors import ShapeError
+from autodiff.ir.graph import Value
+from autodiff.ir.ops.control import counted_loop
+from autodiff.ir.ops.rules import same_device, same_dtype
+from autodiff.ir.sizes import Size
+from autodiff.passes.decompose.integers import as_int
+from autodiff.passes.decompose.products import linear
+from autodiff.passes.decompose.random import dropout
+from autodiff.passes.decompose.table import BY_PATH, decomposes
+
+
+def _require_sizes(x: Value, sizes: Sequence[Size], what: str) -> None:
+    for given, wanted in zip(x.type.sizes_of_rank(len(sizes)), sizes, strict=True):
+        facts().require_equal(given, wanted, f"{what} is {x.type}, not of {list(sizes)}: sizes")
+
+
+def _require_alike(*tensors: Value | None) -> None:
+    types = [x.type for x in tensors if x is not None]
+    same_dtype(*types)
+    same_device(*types)
+
+
+def _lstm_gates(gates: Value) -> list[Value]:
+    write, keep, fresh, show = ops.constant_chunk(gates, chunks=4, dim=1)
+    return [write.sigmoid(), keep.sigmoid(), fresh.tanh(), show.sigmoid()]
+
+
+def _lstm_update(gates: Sequence[Value], cell: Value) -> list[Value]:
+    write, keep, fresh, show = gates
+    cell = keep * cell + write * fresh
+    return [show * cell.tanh(), cell]
+
+
+def _lstm(from_input: Value, from_hidden: Value, hidden: Value, cell: Value) -> list[Value]:
+    return _lstm_update(_lstm_gates(from_input + from_hidden), cell)
+
+
+def _gru(from_input: Value, from_hidden: Value, hidden: Value) -> list[Value]:
+    outer, inner = (ops.constant_chunk(x, chunks=3, dim=1) for x in (from_input, from_hidden))
+    reset, keep = (outer[0] + inner[0]).sigmoid(), (outer[1] + inner[1]).sigmoid()
+    fresh = (outer[2] + reset * inner[2]).tanh()
+    return [(hidden - fresh) * keep + fresh]
+
+
+def _elman(activation: str) -> Callable[..., list[Value]]:
+    return lambda from_input, from_hidden, _: [BY_PATH[activation].emit(from_input + from_hidden)]
+
+
+class _Cell(NamedTuple):
+    gates: int
+    update: Callable[..., list[Value]]  # From the two products and the state to the next state.
+
+
+class _Weights(NamedTuple):
+    of_input: Value
+    of_hidden: Value
+    input_bias: Value | None = None
+    hidden_bias: Value | None = None
+    projection: Value | None = None
+
+    def check(self, cell: _Cell, x: Value, state: Sequence[Value]) -> None:
+        _require_alike(x, *state, *self)
+        batch, (_, width), (_, output) = (
+            x.sizes[-2],
+            *(s.type.sizes_of_rank(2) for s in (state[-1], state[0])),
+        )
+        for part in state:
+            _require_sizes(part, (batch, part.sizes[1] if self.projection else width), "the state")
+        gates = cell.gates * width
+        wanted = (gates, x.sizes[-1]), (gates, output), (gates,), (gates,), (output, width)
+        for name, weight, sizes in zip(self._fields, self, wanted, strict=True):
+            if weight is not None:
+                _require_sizes(weight, sizes, f"the weight `{name}`")
+
+    def step(self, cell: _Cell, from_input: Value, state: Sequence[Value]) -> list[Value]:
+        from_hidden = linear(state[0], self.of_hidden, self.hidden_bias)
+        hidden, *rest = cell.update(from_input, from_hidden, *state)
+        return [hidden if self.projection is None else linear(hidden, self.projection), *rest]
+
+
+def _sweep(
+    cell: _Cell, weights: _Weights, xs: Value, state: Sequence[Value], backwards: bool
+) -> tuple[Value, list[Value]]:
+    """One layer in one direction: the outputs of every step, and the last state."""
+    weights.check(cell, xs, state)
+    from_inputs = linear(xs, weights.of_input, weights.input_bias)
+
+    def body(index: Value, *carried: Value) -> list[Value]:
+        updated = weights.step(cell, ops.select(from_inputs, 0, index), carried)
+        return [*updated, updated[0]]
+
+    loop = counted_loop(xs.sizes[0], state, body, **({"reverse": True} if backwards else {}))
+    for value in *loop.carried, *loop.finals:
+        value.type = value.type.with_requires_grad(loop.stacks[0].type.requires_grad)
+    return loop.stacks[0], loop.finals
+
+
+def _group_weights(params: Sequence[Value], count: int, has_biases: bool) -> list[_Weights]:
+    each, plain = len(params) // count, 4 if has_biases else 2
+    if each * count != len(params) or each - plain not in (0, 1):
+        raise ShapeError(f"{len(params)} weights do not fit {count} layers and directions")
+    groups = [params[at : at + each] for at in range(0, len(params), each)]
+    return [
+        _Weights(*g[:plain])._replace(projection=g[plain] if each > plain else None) for g in groups
+    ]
+
+
+def _register(name: str, cell: _Cell) -> None:
+    def states_in(hx: Any) -> list[Value]:
+        states = list(hx) if isinstance(hx, Sequence) else [hx]
+        if len(states) != 1 + (name == "lstm"):
+            raise ShapeError(f"{name} does not take {len(states)} states")
+        return states
+
+    @decomposes(f"torch.{name}_cell")
+    def single_step(
+        input: Value, hx: Any, w_ih: Value, w_hh: Value, b_ih: Any = None, b_hh: Any = None
+    ) -> Any:
+        weights, state = _Weights(w_ih, w_hh, b_ih, b_hh), states_in(hx)
+        input.type.sizes_of_rank(2)
+        weights.check(cell, input, state)
+        updated = weights.step(cell, linear(input, w_ih, b_ih), state)
+        return tuple(updated) if len(updated) > 1 else updated[0]
+
+    @decomposes(f"torch.{name}")
+    def network(input: Value, hx: Any, params: Any, has_biases: Any, *options: Any) -> Any:
+        if isinstance(has_biases, Sequence):  # A packed sequence: its batch shrinks with the data.
+            return NotImplemented
+        layers, p, training, bidirectional, batch_first = options
+        layers, directions, initial = as_int(layers), 1 + bool(bidirectional), states_in(hx)
+        input.type.sizes_of_rank(3)
+        xs = terms.move_dim(input, 1, 0) if batch_first else input
+        facts().require_at_most(1, xs.sizes[0], "the sequence is empty")
+        for part in initial:
+            _require_sizes(part, (layers * directions, xs.sizes[1], part.sizes[-1]), "the state")
+        weights, finals = _group_weights(params, layers * directions, has_biases), []
+        for layer in range(layers):
+            xs, outputs = dropout(xs, p, training) if layer else xs, []
+            for at in range(layer * directions, (layer + 1) * directions):
+                state = [ops.select(part, 0, at) for part in initial]
+                output, final = _sweep(cell, weights[at], xs, state, backwards=bool(outputs))
+                outputs.append(output)
+                finals.append(final)
+            xs = ops.concat(*outputs, dim=2)
+        output = terms.move_dim(xs, 1, 0) if batch_first else xs
+        return output, *map(terms.stack, zip(*finals, strict=True))
+
+
+_register("lstm", _Cell(4, _lstm))
+_register("gru", _Cell(3, _gru))
+_register("rnn_tanh", _Cell(1, _elman("torch.tanh")))
+_register("rnn_relu", _Cell(1, _elman("torch.relu")))
+
+
+# FUSED@decomposes("aten._thnn_fused_lstm_cell")
+def fused_lstm_cell(
+    input_gates: Value,
+    hidden_gates: Value,
+    cx: Value,
+    input_bias: Value | None = None,
+    hidden_bias: Value | None = None,
+) -> tuple[Value, ...]:
+    """The next hidden and cell states, and a workspace that holds the activated gates."""
+    _require_alike(input_gates, hidden_gates, cx, input_bias, hidden_bias)
+    batch, width = cx.type.sizes_of_rank(2)
+    for gates in input_gates, hidden_gates:
+        _require_sizes(gates, (batch, 4 * width), "a tensor of gates")
+    if (input_bias is None) != (hidden_bias is None):
+        raise ShapeError("expected both biases, or neither")
+    total = input_gates + hidden_gates
+    for bias in filter(None, (input_bias, hidden_bias)):
+        _require_sizes(bias, (4 * width,), "a bias")
+        total = total + bias
+    activated = _lstm_gates(total)
+    return *_lstm_update(activated, cx), ops.concat(*activated, dim=1)
+
+
+# FUSED@decomposes("aten._thnn_fused_lstm_cell_backward_impl")
+def fused_lstm_cell_gradients(
+    grad_hy: Value | None,
+    grad_cy: Value | None,
+    cx: Value,
+    cy: Value,
+    workspace: Value,
+    has_bias: bool,
+) -> tuple[Value | None, ...]:
+    """The gradients of the gates, of the old cell state and of a bias."""
+    _require_alike(grad_hy, grad_cy, cx, cy, workspace)
+    batch, width = cx.type.sizes_of_rank(2)
+    for x in filter(None, (grad_hy, grad_cy, cy)):
+        _require_sizes(x, (batch, width), "a state or its gradient")
+    _require_sizes(workspace, (batch, 4 * width), "the workspace")
+    if grad_hy is None and grad_cy is None:
+        return None, None, None
+    grad_hy, grad_cy = (grad or terms.zeros_like(cx) for grad in (grad_hy, grad_cy))
+    write, keep, fresh, show = ops.constant_chunk(workspace, chunks=4, dim=1)
+    squashed = cy.tanh()
+    grad = grad_hy * show * (1 - squashed * squashed) + grad_cy
+    gates = ops.concat(
+        grad * fresh * (1 - write) * write,
+        grad * cx * (1 - keep) * keep,
+        grad * write * (1 - fresh * fresh),
+        grad_hy * squashed * (1 - show) * show,
+        dim=1,
+    )
+    return gates, grad * keep, ops.sum(gates, [0]) if has_bias else None
+
+
+# FUSED@decomposes("aten._thnn_fused_lstm_cell_backward")
+def fused_lstm_cell_backward(*args: Any, **named: Any) -> tuple[Value | None, ...]:
+    gates, cell, bias = fused_lstm_cell_gradients(*args, **named)
+    return gates, gates, cell, bias, bias
