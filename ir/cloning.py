@@ -55,6 +55,7 @@ def inline_block(
 
 def copy_graph(graph: Graph, renamed: dict[Value, Value] | None = None) -> Graph:
     copy = Graph(graph.facts)
+    copy.draws, copy.differentiable = graph.draws, graph.differentiable
     _fill(copy.block, graph.block, {} if renamed is None else renamed)
     return copy
 

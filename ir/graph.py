@@ -228,6 +228,7 @@ class Graph:
         self.facts = facts or SizeFacts()
         self.block = Block(self)
         self.draws = 0  # How many random keys have been handed out.
+        self.differentiable = True  # Until it is lowered, passes must keep its gradients too.
         self._constants: dict[Any, Value] = {}
 
     @property

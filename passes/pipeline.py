@@ -22,32 +22,27 @@ Pass: TypeAlias = Callable[[Graph], object]
 class Pipeline:
     """A list of passes, itself a pass. With `rounds`, it repeats until nothing changes."""
 
-    def __init__(self, *passes: Pass, rounds: int = 1) -> None:
-        self.passes, self.rounds = passes, rounds
+    def __init__(
+        self, *passes: Pass, rounds: int = 1, only_if: Callable[[Graph], bool] | None = None
+    ) -> None:
+        self.passes, self.rounds, self.only_if = passes, rounds, only_if
 
     def __call__(self, graph: Graph) -> bool:
+        if self.only_if is not None and not self.only_if(graph):
+            return False
         changed = False
-        settled = 0  # How many passes in a row have changed nothing.
+        settled = (
+            0  # How many passes have run since the last change, the one that made it included.
+        )
         with graph.facts.frozen():
             for step in self.passes * self.rounds:
                 if settled == len(self.passes):
                     break
                 if step(graph) if isinstance(step, Pipeline) else _run(step, graph):
-                    changed, settled = True, 0
+                    changed, settled = True, 1
                 else:
                     settled += 1
         return changed
-
-
-def when(applies: Callable[[Graph], bool], *passes: Pass, rounds: int = 1) -> Pipeline:
-    """A pipeline that is skipped unless `applies(graph)`."""
-    inner = Pipeline(*passes, rounds=rounds)
-
-    class Conditional(Pipeline):
-        def __call__(self, graph: Graph) -> bool:
-            return applies(graph) and inner(graph)
-
-    return Conditional()
 
 
 def _run(step: Pass, graph: Graph) -> bool:

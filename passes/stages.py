@@ -2,22 +2,59 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from autodiff.ir.graph import Graph, Node
+from autodiff.passes.branches import flatten_small_branches
 from autodiff.passes.cse import eliminate_common_subexpressions
 from autodiff.passes.dce import eliminate_dead_code
 from autodiff.passes.expand import expand_for_kernels, runs_as_kernel
+from autodiff.passes.loops.analysis import has_loops
+from autodiff.passes.loops.batch import batch_before_loops
+from autodiff.passes.loops.buffers import stack_written_buffers
+from autodiff.passes.loops.carried import simplify_loop_outputs
+from autodiff.passes.loops.hoist import hoist_invariants
+from autodiff.passes.loops.sink import sink_after_loops
+from autodiff.passes.loops.sums import sum_after_loops
 from autodiff.passes.pipeline import Pipeline
+from autodiff.passes.simplify import simplify, update_slices
 
-CLEAN_UP = Pipeline(eliminate_common_subexpressions, eliminate_dead_code)
+CLEAN_UP = Pipeline(
+    eliminate_dead_code,  # First: rules trust use counts.
+    simplify,
+    eliminate_common_subexpressions,
+    rounds=3,
+)
+
+LOOPS = Pipeline(
+    hoist_invariants,  # First: the others take only what is outside a loop to be invariant.
+    stack_written_buffers,
+    simplify_loop_outputs,
+    batch_before_loops,
+    sum_after_loops,  # Before sinking, which would keep each step's product only to add them up.
+    sink_after_loops,
+    CLEAN_UP,
+    rounds=4,
+    only_if=has_loops,
+)
+
+OPTIMIZE = Pipeline(CLEAN_UP, LOOPS)
+
+_FINISH = Pipeline(
+    flatten_small_branches,
+    update_slices,  # After the loop rewrites, which look for the scatters into zeros.
+)
 
 
 def optimize(graph: Graph) -> None:
     """Keeps the signature, the values, and the gradients of every order."""
-    CLEAN_UP(graph)
+    OPTIMIZE(graph)
 
 
 def lower(graph: Graph, expands: Callable[[Node], bool] = runs_as_kernel) -> None:
     """Readies a graph that will not be differentiated. `expands` picks the nodes for kernels."""
-    Pipeline(lambda graph: expand_for_kernels(graph, expands), CLEAN_UP)(graph)
+    graph.differentiable = False
+    Pipeline(functools.partial(expand_for_kernels, expands=expands), OPTIMIZE)(graph)
+    if _FINISH(graph):
+        CLEAN_UP(graph)

@@ -1,0 +1,74 @@
+"""Finds the carried values that only add up terms, such as a weight's gradient or a loss."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder
+from autodiff.ir.graph import Node, Value
+from autodiff.ir.ops.control import Loop
+from autodiff.ir.types import TensorType
+from autodiff.passes.rewrite import is_plain, is_zeros
+
+
+class Accumulator(NamedTuple):
+    """Carried value number `at` is updated by `chain`, whose nodes each add or subtract a term."""
+
+    at: int
+    chain: list[Node]
+    terms: list[tuple[Value, bool]]  # With whether it is subtracted.
+
+
+def accumulators_of(loop: Loop) -> list[Accumulator]:
+    found = (_follow(loop, at) for at in range(len(loop.carried)))
+    return [accumulator for accumulator in found if accumulator is not None]
+
+
+def _follow(loop: Loop, at: int) -> Accumulator | None:
+    total, found = loop.body.parameters[at + 1], Accumulator(at, [], [])
+    if not isinstance(total.type, TensorType) or total.dtype == torch.bool:
+        return None
+    while len(total.uses) == 1:
+        ((node, place),) = total.uses
+        if node is loop.body.end:
+            return found if place == at + 1 and found.chain else None
+        adds = node.op is ops.add or (node.op is ops.sub and place == 0)
+        if not adds or node.block is not loop.body or node.args[2:] != [1] or not is_plain(node):
+            break
+        term = node.inputs[1 - place]
+        if not isinstance(term.type, TensorType) or term.dtype != total.dtype:
+            break
+        if term.device != total.device:
+            break
+        found.chain.append(node)
+        found.terms.append((term, node.op is ops.sub))
+        total = node.output
+    return None
+
+
+def keep_terms(loop: Loop, accumulator: Accumulator, kept: list[tuple[Value, bool]]) -> None:
+    """Leave only these terms in the loop."""
+    total = loop.body.parameters[accumulator.at + 1]
+    with Builder(loop.body, accumulator.chain[0].location):
+        for term, subtracted in kept:
+            total = total - term if subtracted else total + term
+    loop.body.end.set_input(accumulator.at + 1, total)
+    for node in reversed(accumulator.chain):
+        node.erase()
+
+
+def add_to_final(loop: Loop, at: int, terms: list[tuple[Value, bool]], alone: bool) -> None:
+    """Add what was summed after the loop. If `alone`, the loop adds nothing itself."""
+    final = loop.node.outputs[at]
+    uses = list(final.uses)
+    total = loop.node.inputs[at + 2] if alone else final
+    (first, subtracted), *rest = terms
+    if is_zeros(total) and not subtracted:
+        total, terms = ops.expand(first, final.sizes), rest
+    for term, subtracted in terms:
+        total = total - term if subtracted else total + term
+    for node, place in uses:
+        node.set_input(place, total)

@@ -1,0 +1,95 @@
+"""What the loop rewrites ask: which loops there are, and what may leave them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autodiff.ir import ops
+from autodiff.ir.graph import Block, Graph, Node, Value
+from autodiff.ir.ops.control import Loop
+from autodiff.ir.ops.registry import POINTWISE, PRODUCT, REDUCTION, VIEW
+from autodiff.ir.sizes import Symbol
+from autodiff.ir.symbols import symbols_defined, symbols_used
+from autodiff.ir.types import ScalarType
+from autodiff.passes.rewrite import is_plain
+
+_DIVISIONS = {ops.floor_divide, ops.trunc_divide, ops.remainder, ops.fmod, ops.pow}
+_SAFE_ON_NUMBERS = {
+    *(ops.add, ops.sub, ops.mul, ops.neg, ops.abs, ops.maximum, ops.minimum, ops.where),
+    *(ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge),
+    *(ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor, ops.bitwise_not),
+}
+_SAFE = {ops.concat, ops.iota, ops.full, ops.item, ops.to_device, ops.fold_key, ops.uniform}
+
+
+def loops_in(block: Block) -> Iterator[Loop]:
+    """Inner loops before the loops round them."""
+    for node in block.nodes:
+        if node.op is ops.custom_gradient:
+            continue  # Its block is a derivative, which is optimised where it is copied to.
+        for inner in node.blocks:
+            yield from loops_in(inner)
+        if node.op is ops.loop:
+            yield Loop(node)
+
+
+def has_loops(graph: Graph) -> bool:
+    return next(loops_in(graph.block), None) is not None
+
+
+def sequence_loops(graph: Graph) -> Iterator[Loop]:
+    """The loops for which buffers as long as the whole sequence may be made."""
+    for loop in loops_in(graph.block):
+        if loop.is_counted and not loop.node.attributes.get("recompute"):
+            yield loop
+
+
+def always_runs(loop: Loop) -> bool:
+    trips, enters = loop.node.args[:2]
+    if isinstance(trips, Value) or enters is not True:
+        return False
+    return loop.body.graph.facts.proves_at_most(1, trips)
+
+
+def may_run_after(loop: Loop) -> bool:
+    """With no trips, work moved after the loop would send gradients of zeros instead of none."""
+    return always_runs(loop) or not loop.body.graph.differentiable
+
+
+def symbols_bound_in(loop: Loop) -> set[Symbol]:
+    return {symbol for node in loop.body.nodes for symbol in symbols_defined(node)}
+
+
+def cannot_fail(node: Node) -> bool:
+    """Whether the node may run where the program would not have run it."""
+    op = node.op
+    if node.blocks or not is_plain(node):
+        return False
+    if POINTWISE in op.traits:
+        if isinstance(node.output.type, ScalarType):
+            return op in _SAFE_ON_NUMBERS
+        return op not in _DIVISIONS or node.output.dtype.is_floating_point
+    if VIEW in op.traits:
+        return all(value.is_constant for value in node.inputs[1:])
+    return op in _SAFE or PRODUCT in op.traits or REDUCTION in op.traits
+
+
+class Barriers:
+    """The symbols and the checks of sizes that have stayed in a body, so far."""
+
+    def __init__(self) -> None:
+        self._bound: set[Symbol] = set()
+        self._checked = False
+
+    def stays(self, node: Node) -> None:
+        self._bound |= symbols_defined(node)
+        self._checked = self._checked or bool(node.attributes.get("protects"))
+
+    def hold_back(self, node: Node) -> bool:
+        if not self._bound and not self._checked:
+            return False
+        # Guards, not asserts, vouch for the symbols that have hints.
+        return any(
+            symbol in self._bound or (self._checked and symbol.hint is None)
+            for symbol in symbols_used(node)
+        )

@@ -1,0 +1,89 @@
+"""Takes from a loop the carried values and the stacks that it need not compute."""
+
+from __future__ import annotations
+
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder
+from autodiff.ir.graph import Graph, Value
+from autodiff.ir.ops.control import Loop
+from autodiff.ir.terms import filled
+from autodiff.ir.types import INT, TensorType
+from autodiff.passes.dce import keep_outputs
+from autodiff.passes.loops.analysis import always_runs, loops_in
+from autodiff.passes.loops.rows import sliced_input
+from autodiff.passes.rewrite import made_by
+
+
+def simplify_loop_outputs(graph: Graph) -> bool:
+    changed = False
+    for loop in loops_in(graph.block):
+        with Builder(loop.node):
+            dropped = _carried_elsewhere(loop) | _stacked_elsewhere(loop)
+        if dropped:
+            keep_outputs(
+                loop.node, [at for at in range(len(loop.node.outputs)) if at not in dropped]
+            )
+            changed = True
+    return changed
+
+
+def _carried_elsewhere(loop: Loop) -> set[int]:
+    """Replaces the carried values that have a simpler form, and returns their places."""
+    dropped = set()
+    first_with: dict[tuple[Value, Value], tuple[Value, Value]] = {}
+    for at, (carried, final) in enumerate(zip(loop.carried, loop.finals, strict=True)):
+        initial, updated = loop.node.inputs[at + 2], loop.body.results[at + 1]
+        if updated is carried or updated is initial:
+            found = initial, initial
+        elif updated.block is not loop.body and not carried.uses and always_runs(loop):
+            found = initial, updated
+        else:
+            found = _as_counter(loop, carried, initial, updated) or first_with.setdefault(
+                (initial, updated), (carried, final)
+            )
+        if found[0] is not carried:
+            carried.replace_uses(found[0])
+            final.replace_uses(found[1])
+            dropped.add(at)
+    return dropped
+
+
+def _as_counter(
+    loop: Loop, carried: Value, initial: Value, updated: Value
+) -> tuple[Value, Value] | None:
+    """`i += 1` in terms of the index, so that `xs[i]` is seen to be a moving slice."""
+    step = made_by(updated, ops.add, ops.sub)
+    if step is None or carried.type != INT or not loop.is_counted or loop.reverse:
+        return None
+    operand, stride, alpha = step.args
+    if operand is not carried or type(stride) is not int or alpha != 1:
+        return None
+    stride = stride if step.op is ops.add else -stride
+    trips = loop.trips if always_runs(loop) else ops.maximum(loop.trips, 0)
+    final = initial + ops.mul(trips, stride)
+    with Builder(loop.body.end.next):
+        return initial + loop.index * stride, final
+
+
+def _stacked_elsewhere(loop: Loop) -> set[int]:
+    dropped = set()
+    first_of: dict[Value, Value] = {}
+    for at, (step, stack) in enumerate(zip(loop.stacked, loop.stacks, strict=True)):
+        found = _known_stack(loop, step, stack.type) or first_of.setdefault(step, stack)
+        if found is not stack:
+            stack.replace_uses(found)
+            dropped.add(len(loop.carried) + at)
+    return dropped
+
+
+def _known_stack(loop: Loop, step: Value, kind: TensorType) -> Value | None:
+    if source := sliced_input(loop, step):
+        whole, rows = source
+        return rows.read(whole)
+    if (full := made_by(step, ops.full)) and full.inputs[1].block is not loop.body:
+        return filled(kind, full.inputs[1])
+    if step is loop.index:
+        return ops.iota(loop.trips, kind.device)
+    if step.block is loop.body:
+        return None
+    return ops.expand(step, kind.sizes) if isinstance(step.type, TensorType) else filled(kind, step)

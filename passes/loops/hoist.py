@@ -1,0 +1,53 @@
+"""Moves what is the same in every step in front of the loop."""
+
+from __future__ import annotations
+
+from autodiff.ir import ops
+from autodiff.ir.cloning import copy_node
+from autodiff.ir.graph import Graph, Node, Value
+from autodiff.ir.ops.control import Loop
+from autodiff.ir.ops.registry import CONSTANT, PURE
+from autodiff.passes.loops.analysis import Barriers, always_runs, cannot_fail, loops_in
+
+
+def hoist_invariants(graph: Graph) -> bool:
+    return any([_hoist(loop) for loop in loops_in(graph.block)])
+
+
+def _hoist(loop: Loop) -> bool:
+    changed, runs, barriers = False, always_runs(loop), Barriers()
+    fills: set[Value] = set()  # These cost nothing where they are, and are copied out on demand.
+    for node in loop.body.nodes:
+        operands = node.operands()
+        invariant = all(value.block is not loop.body or value in fills for value in operands)
+        movable = invariant and (
+            node.op is CONSTANT or (_runs_once_for_all(node) if runs else cannot_fail(node))
+        )
+        if not movable or barriers.hold_back(node):
+            barriers.stays(node)
+        elif node.op is ops.full:
+            fills.add(node.output)
+        else:
+            for fill in fills.intersection(operands) if fills else ():
+                _copy_out(fill, node, loop)
+            node.move_before(loop.node)
+            changed = True
+    return changed
+
+
+def _runs_once_for_all(node: Node) -> bool:
+    """A custom gradient need not be linear, so each step must keep its own."""
+    if node.op is ops.custom_gradient or node.subgraph is not None:
+        return False
+    repeatable = PURE in node.op.traits or node.op in (ops.assert_, ops.bind_size)
+    return repeatable and all(_runs_once_for_all(n) for block in node.blocks for n in block.nodes)
+
+
+def _copy_out(fill: Value, user: Node, loop: Loop) -> None:
+    assert fill.node is not None
+    copy = copy_node(fill.node, loop.node, {}).output
+    users = {user, *(n for block in user.blocks for n in (*block.walk(), block.end))}
+    users |= {block.end for n in users for block in n.blocks}
+    for node, at in list(fill.uses):
+        if node in users:
+            node.set_input(at, copy)

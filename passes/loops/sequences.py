@@ -1,0 +1,164 @@
+"""Computes values of a counted loop's body for all steps at once, outside the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from autodiff.ir import ops
+from autodiff.ir.builder import builder
+from autodiff.ir.cloning import copy_node
+from autodiff.ir.graph import Node, Value
+from autodiff.ir.ops.control import Loop, counted_loop
+from autodiff.ir.ops.registry import POINTWISE, PRODUCT, PURE, REDUCTION, VIEW
+from autodiff.ir.sizes import hint_of
+from autodiff.ir.types import CPU, ScalarType, TensorType
+from autodiff.passes.loops.batching_rules import Steps, batching_rule
+from autodiff.passes.loops.rows import sliced_input
+from autodiff.passes.rewrite import is_plain, made_by
+
+_BUFFER_LIMIT = 1 << 30
+"""Bytes. A product whose results for all steps would take more stays in its loop."""
+
+_RESHAPING = (ops.reshape, ops.permute, ops.expand)
+_NATIVE = {
+    *(ops.full, ops.iota, ops.item, ops.concat, ops.fold_key, ops.uniform, ops.to_device),
+    *(ops.select_scatter, ops.window_scatter, ops.gather, ops.scatter_put, ops.scatter_add),
+}
+
+
+def varies(loop: Loop, value: Value) -> bool:
+    if value.block is not loop.body:
+        return False
+    full = made_by(value, ops.full)
+    return full is None or full.inputs[1].block is loop.body
+
+
+def can_leave(loop: Loop, node: Node) -> bool:
+    """Whether `Sequences` can compute the node, given its operands."""
+    if node.blocks or node.subgraph is not None or "binds" in node.attributes or not is_plain(node):
+        return False
+    if not all(isinstance(value.type, (TensorType, ScalarType)) for value in node.outputs):
+        return False
+    if node.op in (ops.autograd_add, ops.any_defined, ops.defined_if):
+        return False  # Their operands may be undefined.
+    pure = PURE in node.op.traits or node.op is ops.assert_
+    return pure and any(varies(loop, value) for value in node.inputs)
+
+
+def is_better_outside(loop: Loop, node: Node) -> bool:
+    """Products that reuse an operand, and ops without a kernel, which would hold the loop back."""
+    op, flags = node.op, [varies(loop, value) for value in node.inputs]
+    if not node.outputs or not _fits_in_memory(loop, node):
+        return False
+    if PRODUCT in op.traits:
+        reuses = op is not ops.bmm and not all(flags[:2])
+        return reuses and batching_rule(node, flags) is not None
+    native = op in _NATIVE or op.expansion is not None or op.traits & {POINTWISE, VIEW, REDUCTION}
+    # Without carried values, the loop is no more than what this op would be given.
+    return not native and bool(loop.carried)
+
+
+def _fits_in_memory(loop: Loop, node: Node) -> bool:
+    size = hint_of(loop.trips * sum(x.type.numel * x.dtype.itemsize for x in node.outputs))
+    return size is None or size <= _BUFFER_LIMIT
+
+
+class Sequences:
+    """Emits with the current builder. Only after the loop may it ask for what the loop computes."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self._known: dict[Value, Value] = {}
+        self._stacks = dict(zip(loop.stacked, loop.stacks, strict=True))
+        self._on_demand: set[Node] = set()
+
+    def of(self, value: Value) -> Value:
+        """The value in every step, stacked. If it has not been computed, the loop stacks it."""
+        if value not in self._known:
+            self._known[value] = self._find(value)
+        return self._known[value]
+
+    def is_at_hand(self, value: Value) -> bool:
+        """Whether `of` would add no stack to the loop."""
+        while value not in self._known and value not in self._stacks:
+            if (view := made_by(value, ops.reshape, ops.permute)) is None:
+                return sliced_input(self.loop, value) is not None
+            value = view.inputs[0]
+        return True
+
+    def _find(self, value: Value) -> Value:
+        loop = self.loop
+        if not varies(loop, value):
+            return ops.expand(self._outer(value), (loop.trips, *value.sizes))
+        if value is loop.index:
+            return ops.iota(loop.trips, CPU)
+        if source := sliced_input(loop, value):
+            return source[1].read(source[0])
+        if value in self._stacks:
+            return self._stacks[value]
+        node = value.node
+        if node and (node in self._on_demand or (node.op in _RESHAPING and can_leave(loop, node))):
+            self._compute(node)
+            return self._known[value]
+        return loop.add_stack(value)
+
+    def _outer(self, value: Value) -> Value:
+        if value.node is None or value.block is not self.loop.body:
+            return value
+        return copy_node(value.node, builder().before, {}).output
+
+    def compute(self, nodes: Iterable[Node]) -> None:
+        """Compute these nodes, which are in the body's order, outside the loop."""
+        for node in nodes:
+            if node.op is ops.fold_key:
+                self._on_demand.add(node)
+            elif not (node.outputs and sliced_input(self.loop, node.outputs[0])):
+                self._compute(node)
+
+    def _compute(self, node: Node) -> None:
+        flags = [varies(self.loop, value) for value in node.inputs]
+        builder().location = node.location
+        if (rule := batching_rule(node, flags)) is None:
+            results: Any = self._step_by_step(node)
+        else:
+            args = [
+                Steps(self.of(value)) if varying else self._outer(value).literal
+                for value, varying in zip(node.inputs, flags, strict=True)
+            ]
+            results = rule(node, self.loop.trips, *args)
+            results = results if node.op.returns_many else [results]
+        self._known.update(zip(node.outputs, results, strict=True))
+
+    def _step_by_step(self, node: Node) -> list[Value]:
+        """A loop of its own, for an op with no batching rule. Random keys are made afresh in it."""
+        chain = [node]
+        for link in chain:
+            chain += [x.node for x in link.inputs if x.node and x.node in self._on_demand]
+        made = {self.loop.index, *(value for link in chain for value in link.outputs)}
+        needed = [x for link in chain for x in link.inputs if x not in made]
+        stacked = {x: self.of(x) for x in needed if varies(self.loop, x)}
+
+        def step(index: Value) -> list[Value]:
+            renamed = {x: self._outer(x) for x in needed if x not in stacked}
+            renamed[self.loop.index] = index
+            for value, steps in stacked.items():
+                row = ops.select(steps, 0, index)
+                renamed[value] = ops.item(row) if isinstance(value.type, ScalarType) else row
+            for link in reversed(chain):
+                copy_node(link, builder().before, renamed)
+            return [renamed[value] for value in node.outputs]
+
+        return counted_loop(self.loop.trips, [], step).stacks
+
+
+def with_ancestors(loop: Loop, goals: Iterable[Node], among: Collection[Node]) -> list[Node]:
+    """The goals and those of `among` that they need, in the body's order."""
+    needed, pending = set(), list(goals)
+    while pending:
+        node = pending.pop()
+        if node not in needed:
+            needed.add(node)
+            if not (node.outputs and sliced_input(loop, node.outputs[0])):
+                pending += [x.node for x in node.inputs if x.node and x.node in among]
+    return [node for node in loop.body.nodes if node in needed]

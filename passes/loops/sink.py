@@ -1,0 +1,69 @@
+"""A product that no later step needs is done for all steps at once, after the loop."""
+
+from __future__ import annotations
+
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder
+from autodiff.ir.graph import Graph, Node
+from autodiff.ir.ops.control import Loop
+from autodiff.passes.dce import keep_outputs
+from autodiff.passes.loops.accumulators import accumulators_of, add_to_final, keep_terms
+from autodiff.passes.loops.analysis import Barriers, may_run_after, sequence_loops
+from autodiff.passes.loops.sequences import Sequences, can_leave, is_better_outside
+
+
+def sink_after_loops(graph: Graph) -> bool:
+    return any([_sink(loop) for loop in sequence_loops(graph) if may_run_after(loop)])
+
+
+def _sink(loop: Loop) -> bool:
+    accumulators = accumulators_of(loop)
+    moved = _moved_nodes(loop, {node for accumulator in accumulators for node in accumulator.chain})
+    if not moved:
+        return False
+    sequences = Sequences(loop)
+    with Builder(loop.node.next):
+        sequences.compute(moved)
+        dropped = set()
+        for step, stack in zip(loop.stacked, loop.stacks, strict=True):
+            if step.node in moved:
+                stack.replace_uses(sequences.of(step))
+                dropped.add(stack)
+        for accumulator in accumulators:
+            kept = [(term, sign) for term, sign in accumulator.terms if term.node not in moved]
+            totals = [
+                (ops.sum(sequences.of(term), [0]), sign)
+                for term, sign in accumulator.terms
+                if term.node in moved
+            ]
+            if totals:
+                keep_terms(loop, accumulator, kept)
+                add_to_final(loop, accumulator.at, totals, alone=not kept)
+    keep_outputs(loop.node, [at for at, out in enumerate(loop.node.outputs) if out not in dropped])
+    for node in reversed(moved):
+        node.erase()
+    return True
+
+
+def _moved_nodes(loop: Loop, summing: set[Node]) -> dict[Node, None]:
+    """The costly nodes that lead only to stacks and sums, and all that follows from them."""
+    nodes, end, first_stack = loop.body.nodes, loop.body.end, len(loop.body.parameters)
+    barriers, held = Barriers(), set()
+    for node in nodes:
+        if barriers.hold_back(node):
+            held.add(node)
+        barriers.stays(node)
+    free: set[Node] = set()
+    for node in reversed(nodes):
+        uses = (use for value in node.outputs for use in value.uses)
+        if all(n in free or n in summing or (n is end and at >= first_stack) for n, at in uses):
+            if node not in held and node not in summing and can_leave(loop, node):
+                if node.op is not ops.fold_key and not node.attributes.get("protects"):
+                    free.add(node)
+    moved: dict[Node, None] = {}
+    for node in nodes:
+        if node in free and (
+            any(value.node in moved for value in node.inputs) or is_better_outside(loop, node)
+        ):
+            moved[node] = None
+    return moved

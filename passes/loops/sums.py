@@ -1,0 +1,220 @@
+"""Sums over the steps move after the loop, so that no accumulator mixes the rows of a batch.
+
+total += a @ b                one product of the stacks of `a` and `b`
+total += scatter(zeros, g)    one scatter of the stack of `g`
+total += v.sum(0)             a sum of the stack of `v` if there is one, else of a carried `v`
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder, builder
+from autodiff.ir.cloning import copy_node
+from autodiff.ir.graph import Graph, Node, Value
+from autodiff.ir.ops.control import Loop
+from autodiff.ir.sizes import product
+from autodiff.ir.terms import filled, matrix_transpose, move_dim
+from autodiff.ir.types import TensorType
+from autodiff.passes.loops.accumulators import (
+    Accumulator,
+    accumulators_of,
+    add_to_final,
+    keep_terms,
+)
+from autodiff.passes.loops.analysis import may_run_after, sequence_loops, symbols_bound_in
+from autodiff.passes.loops.rows import rows_of
+from autodiff.passes.loops.sequences import Sequences, varies
+from autodiff.passes.rewrite import erase_unused, is_plain, made_by
+from autodiff.passes.rules.sums import is_plain_sum, scatter_into_zeros, total_of
+
+_UNSAFE_FACTORS = (0, float("inf"), float("-inf"))
+_REARRANGING = (ops.reshape, ops.permute, ops.expand, ops.flip, ops.neg)
+
+
+class _Term(NamedTuple):
+    """An addend is `core` put through `path`, whose nodes are linear and the same in each step."""
+
+    core: Value
+    path: tuple[tuple[Node, int], ...]  # From the outside in, with the input that leads on.
+    subtracted: bool
+
+
+def sum_after_loops(graph: Graph) -> bool:
+    return any([_move_sums(loop) for loop in sequence_loops(graph) if may_run_after(loop)])
+
+
+def _move_sums(loop: Loop) -> bool:
+    accumulators = accumulators_of(loop)
+    if not accumulators or symbols_bound_in(loop):
+        return False
+    with Builder(loop.node.next):
+        needed = _needed_by_the_rest(loop, accumulators)
+        plans = [(a, *_split(loop, a, needed)) for a in accumulators]
+        plans = [plan for plan in plans if plan[2]]
+        sequences = Sequences(loop)
+        # Products and scatters come first, because other sums can use the stacks that they add.
+        totals = {
+            term.core: total
+            for _, _, moved in plans
+            for term in moved
+            if term.core.node not in needed and (total := _contract(sequences, term.core))
+        }
+        carried: dict[Hashable, Value] = {}
+        for accumulator, kept, moved in plans:
+            finished = _finish(sequences, moved, totals, carried)
+            keep_terms(loop, accumulator, kept)
+            add_to_final(loop, accumulator.at, finished, alone=not kept)
+    erase_unused(value.node for accumulator, _, _ in plans for value, _ in accumulator.terms)
+    return bool(plans)
+
+
+def _needed_by_the_rest(loop: Loop, accumulators: list[Accumulator]) -> set[Node]:
+    """The nodes that stay in the body whatever becomes of the accumulators."""
+    skipped = {node for accumulator in accumulators for node in accumulator.chain}
+    needed: set[Node] = set()
+    for node in reversed((*loop.body.nodes, loop.body.end)):
+        if node not in skipped and (node in needed or not node.outputs):
+            needed.update(value.node for value in node.operands() if value.node is not None)
+    return needed - skipped
+
+
+def _split(
+    loop: Loop, accumulator: Accumulator, needed: set[Node]
+) -> tuple[list[tuple[Value, bool]], list[_Term]]:
+    """The terms that stay, and those that move."""
+    kept, moved = [], []
+    pending = [_Term(value, (), subtracted) for value, subtracted in reversed(accumulator.terms)]
+    while pending:
+        term = pending.pop()
+        node = term.core.node
+        free = node is not None and node.block is loop.body and node not in needed
+        if free and node and _is_plain_difference_or_sum(node) and len(term.core.uses) == 1:
+            flips = node.op is ops.sub
+            pending.append(term._replace(core=node.inputs[1], subtracted=term.subtracted != flips))
+            pending.append(term._replace(core=node.inputs[0]))
+        elif free and node and (place := _linear_input(loop, node)) is not None:
+            pending.append(_Term(node.inputs[place], (*term.path, (node, place)), term.subtracted))
+        elif (free and _is_contractible(loop, term.core)) or any(map(_reduces, term.path)):
+            moved.append(term)
+        else:
+            kept.append(term)
+    if not moved:
+        return [], []
+    # What stays is rebuilt from its core, since its path may have led to moved terms too.
+    with Builder(loop.body):
+        return [(_replay(loop, term.path, term.core), term.subtracted) for term in kept], moved
+
+
+def _is_plain_difference_or_sum(node: Node) -> bool:
+    if node.op is ops.sub and node.args[2:] == [1]:
+        return all(x.type.sizes == node.output.sizes and x.rank for x in node.inputs[:2])
+    return is_plain_sum(node)
+
+
+def _linear_input(loop: Loop, node: Node) -> int | None:
+    if not is_plain(node) or not node.outputs or not isinstance(node.outputs[0].type, TensorType):
+        return None
+    if node.op in (*_REARRANGING, ops.sum, ops.sum_to_size):
+        return 0
+    if node.op in (ops.mul, ops.div) and node.output.dtype in (torch.float32, torch.float64):
+        # The factor of a mean.
+        place = int(node.op is ops.mul and node.inputs[0].is_constant)
+        scaled, factor = node.inputs[place], node.inputs[1 - place].literal
+        finite = not isinstance(factor, (Value, complex)) and factor not in _UNSAFE_FACTORS
+        return place if finite and scaled.type == node.output.type else None
+    if node.op is not ops.scatter_add and scatter_into_zeros(node.outputs[0]):
+        return 1 if all(value.is_constant for value in node.inputs[2:]) else None
+    return None
+
+
+def _reduces(link: tuple[Node, int]) -> bool:
+    return link[0].op is ops.sum or link[0].op is ops.sum_to_size
+
+
+def _is_contractible(loop: Loop, core: Value) -> bool:
+    if made_by(core, ops.mm, ops.bmm):
+        return True
+    scatter = scatter_into_zeros(core)
+    return scatter is not None and (scatter.op is ops.scatter_add or bool(rows_of(loop, scatter)))
+
+
+def _contract(sequences: Sequences, core: Value) -> Value | None:
+    """The sum of `core` over all steps, if that is one product or one scatter."""
+    loop, node = sequences.loop, core.node
+    if node is None or node.block is not loop.body or not _is_contractible(loop, core):
+        return None
+    builder().location = node.location
+    if node.op is ops.mm or node.op is ops.bmm:
+        left, right = map(sequences.of, node.inputs)
+        return node.op(matrix_transpose(_join_rows(matrix_transpose(left))), _join_rows(right))
+    zeros, source = filled(core.type, 0), sequences.of(node.inputs[1])
+    if rows := rows_of(loop, node):
+        return rows.write(zeros, source)
+    rank = max(index.rank for index in node.inputs[2:])
+    indices = [
+        ops.reshape(sequences.of(index), (loop.trips, *[1] * (rank - index.rank), *index.sizes))
+        for index in node.inputs[2:]
+    ]
+    return ops.scatter_add(zeros, source, *indices)
+
+
+def _join_rows(stacked: Value) -> Value:
+    """The steps' matrices, one below another."""
+    stacked = move_dim(stacked, 0, stacked.rank - 3)
+    *batch, steps, rows, columns = stacked.sizes
+    return ops.reshape(stacked, (*batch, product((steps, rows)), columns))
+
+
+def _finish(
+    sequences: Sequences,
+    terms: list[_Term],
+    totals: dict[Value, Value],
+    carried: dict[Hashable, Value],
+) -> list[tuple[Value, bool]]:
+    """Each term's sum over all steps. Terms with like paths share one carried value."""
+    loop, finished = sequences.loop, []
+    alike: dict[Hashable, list[_Term]] = {}
+    for term in terms:
+        if term.core in totals:
+            finished.append((_replay(loop, term.path, totals[term.core]), term.subtracted))
+        elif sequences.is_at_hand(term.core) or not varies(loop, term.core):
+            total = ops.sum(sequences.of(term.core), [0])
+            finished.append((_replay(loop, term.path, total), term.subtracted))
+        else:
+            path = tuple((n.op, at, *n.inputs[:at], *n.inputs[at + 1 :]) for n, at in term.path)
+            alike.setdefault((term.core.sizes, term.subtracted, path), []).append(term)
+    for group in alike.values():
+        cores = tuple(term.core for term in group)
+        if cores not in carried:
+            carried[cores] = _carry_sum(loop, cores)
+        finished.append((_replay(loop, group[0].path, carried[cores]), group[0].subtracted))
+    return finished
+
+
+def _carry_sum(loop: Loop, values: tuple[Value, ...]) -> Value:
+    node, body, at = loop.node, loop.body, len(loop.carried)
+    with Builder(body, builder().location):
+        addend = total_of(values)
+        updated = body.add_parameter(addend.type) + addend
+    with Builder(node):
+        node.add_input(filled(addend.type, 0))
+    body.set_results([*body.results[: at + 1], updated, *body.results[at + 1 :]])
+    node.outputs.insert(at, Value(addend.type, node))
+    return node.outputs[at]
+
+
+def _replay(loop: Loop, path: tuple[tuple[Node, int], ...], value: Value) -> Value:
+    for node, place in reversed(path):
+        args = [
+            copy_node(x.node, builder().before, {}).output
+            if x.node and x.op is ops.full and x.block is loop.body
+            else x
+            for x in node.inputs
+        ]
+        value = node.op(*args[:place], value, *args[place + 1 :])
+    return value
