@@ -1,0 +1,98 @@
+"""`run`: a graph on real inputs, in the interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autodiff.ir.errors import ShapeError
+from autodiff.ir.graph import Graph, Value
+from autodiff.ir.ops.rules import same_device
+from autodiff.ir.types import ListType, ScalarType, TensorType, Type, is_tensor, sizes_in, type_of
+from autodiff.runtime import deferred
+from autodiff.runtime.interpreter import Frame, Interpreter
+
+_NUMBERS: dict[torch.dtype, tuple[type, ...]] = {
+    torch.bool: (bool,),
+    torch.int64: (int,),
+    torch.float64: (float, int),
+    torch.complex128: (complex, float, int),
+}
+
+deferred.install()
+
+
+def run(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
+    """Run `graph` one op at a time, on the inputs' device, and return its outputs.
+
+    None stands for an undefined gradient, among the inputs as among the outputs.
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"run takes a Graph, not {type(graph).__name__}: use parse, .f or .df")
+    if len(inputs) != len(graph.inputs):
+        listed = ", ".join(map(_describe, range(len(graph.inputs)), graph.inputs))
+        raise TypeError(
+            f"wrong number of inputs: the graph takes {len(graph.inputs)}, but got {len(inputs)}. "
+            f"It takes {listed or 'none'}"
+        )
+    for at, (value, item) in enumerate(zip(graph.inputs, inputs, strict=True)):
+        if not _is_instance(item, value.type):
+            raise TypeError(
+                f"the graph takes {_describe(at, value)}, but got {type(item).__name__}"
+            )
+    _check_devices(graph.inputs, inputs)
+    _check_sizes(graph.inputs, inputs)
+    items = [_converted(item, value.type) for value, item in zip(graph.inputs, inputs, strict=True)]
+    return tuple(Interpreter(graph)(*items))
+
+
+def _describe(at: int, value: Value) -> str:
+    return f"input {at}{f' (%{value.name})' if value.name else ''} as {value.type}"
+
+
+def _is_instance(item: Any, kind: Type) -> bool:
+    if item is None:
+        return True
+    if isinstance(kind, ScalarType):
+        return isinstance(item, _NUMBERS[kind.dtype])
+    if isinstance(kind, ListType):
+        return isinstance(item, (list, tuple)) and all(_is_instance(x, kind.element) for x in item)
+    return isinstance(item, torch.Tensor) or not is_tensor(kind)
+
+
+def _converted(item: Any, kind: Type) -> Any:
+    is_number = isinstance(kind, ScalarType) and item is not None
+    return _NUMBERS[kind.dtype][0](item) if is_number else item  # type: ignore[union-attr]
+
+
+def _check_devices(values: Sequence[Value], inputs: Sequence[Any]) -> None:
+    """Inputs that the graph has on one device may be on any, so long as it is one."""
+    groups: dict[torch.device, list[Any]] = {}
+    for value, item in zip(values, inputs, strict=True):
+        if isinstance(value.type, TensorType) and item is not None:
+            groups.setdefault(value.device, []).append(type_of(item))
+    for types in groups.values():
+        same_device(*types, cpu_scalars=True)
+
+
+def _check_sizes(values: Sequence[Value], inputs: Sequence[Any]) -> None:
+    frame = Frame([], {})
+    frame.bind(values, inputs, set())
+    for at, (value, item) in enumerate(zip(values, inputs, strict=True)):
+        if item is None or not isinstance(value.type, (TensorType, ScalarType)):
+            continue
+        declared = [frame.size(size) for size in sizes_in(value.type)]
+        if isinstance(item, torch.Tensor):
+            given, actual = str(type_of(item.detach()).with_requires_grad(True)), item.shape
+            fits = item.dtype == value.dtype and item.dim() == value.rank
+        else:
+            given, actual, fits = str(item), (item,), True
+        pairs = zip(declared, actual, strict=False)
+        if not fits or any(isinstance(size, int) and size != length for size, length in pairs):
+            symbols = ", ".join(f"{symbol} is {size}" for symbol, size in frame.symbols.items())
+            raise ShapeError(
+                f"the dtype or sizes are wrong: the graph takes {_describe(at, value)}, "
+                f"but got {given}{f' ({symbols})' if symbols else ''}"
+            )

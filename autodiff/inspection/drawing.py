@@ -1,0 +1,232 @@
+"""Lays graphs out as boxes, edges and clusters."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from autodiff.inspection.labels import (
+    byte_count,
+    constant_label,
+    format_bytes,
+    node_label,
+    op_name,
+    shorten,
+    type_label,
+)
+from autodiff.inspection.picture import Picture, as_label
+from autodiff.ir import ops
+from autodiff.ir.graph import Block, Graph, Node, Value
+from autodiff.ir.ops.control import UNBOUNDED, Loop
+from autodiff.ir.ops.registry import CONSTANT, PRODUCT, VIEW
+from autodiff.ir.types import is_tensor
+from autodiff.passes.lambda_lift import Gradient
+
+_FONT = "Helvetica"
+_PORT = {"shape": "ellipse", "fillcolor": "#e8eaed", "margin": "0.03,0.02"}
+_SAVED = {"shape": "cylinder", "fillcolor": "#ffe0b2", "color": "#e07b00"}
+_SAVED_EDGE = {"color": "#e07b00", "style": "dashed"}
+_KERNEL = {"fillcolor": "#e3f2e1", "color": "#4c9a47"}
+_LOOP = {"fillcolor": "#e6eefb", "color": "#4a74c4"}
+_BRANCH = {"fillcolor": "#fdf7df", "color": "#c2a629"}
+_GRADIENT = {"fillcolor": "#f5e9f7", "color": "#a061ad"}
+_PLAIN = {"fillcolor": "#fafafa", "color": "#9aa0a6"}
+
+
+class Drawing:
+    def __init__(self) -> None:
+        self.picture = Picture(
+            graph_attr={"fontname": _FONT, "fontsize": "11", "ranksep": "0.25", "nodesep": "0.2"},
+            node_attr={
+                "fontname": _FONT,
+                "fontsize": "11",
+                "shape": "box",
+                "style": "filled,rounded",
+                "fillcolor": "white",
+                "height": "0.26",
+                "width": "0.4",
+                "margin": "0.08,0.03",
+            },
+            edge_attr={
+                "fontname": _FONT,
+                "fontsize": "9",
+                "arrowsize": "0.6",
+                "color": "#5f6368",
+                "fontcolor": "#5f6368",
+            },
+        )
+        self.picture.attr(newrank="true")  # The old ranking fails on nested clusters.
+        self._serials = itertools.count()
+        self._box_of: dict[Value, str] = {}
+        self._labelled: set[tuple[str, str]] = set()
+        self._edges: set[tuple[str, str]] = set()
+        self._kernels = 0
+
+    def graph(self, graph: Graph) -> Picture:
+        for at, value in enumerate(graph.inputs):
+            self._port(self.picture, value, f"input {at}")
+        self._nodes(self.picture, graph.block)
+        self._outputs(
+            self.picture, graph.outputs, [f"output {at}" for at in range(len(graph.outputs))]
+        )
+        return self.picture
+
+    def gradient(self, gradient: Gradient) -> Picture:
+        f, df = gradient.f, gradient.df
+        names = [_name(value, f"input {at}") for at, value in enumerate(f.inputs)]
+        real = [f"output {at}" for at in range(gradient.f_real_outputs)]
+        with self._cluster(self.picture, "f", _PLAIN) as forward:
+            for name, value in zip(names, f.inputs, strict=True):
+                self._port(forward, value, name)
+            self._nodes(forward, f.block)
+            self._outputs(forward, f.outputs[: len(real)], real)
+        vjps = df.inputs[: len(gradient.df_input_vjps)]
+        captured = [f.inputs[at] for at in gradient.df_input_captured_inputs]
+        captured += [f.outputs[at] for at in gradient.df_input_captured_outputs]
+        for source, parameter in zip(captured, df.inputs[len(vjps) :], strict=True):
+            self._saved(source, parameter)
+        with self._cluster(self.picture, "df", _PLAIN) as backward:
+            for at, value in zip(gradient.df_input_vjps, vjps, strict=True):
+                if value.uses:
+                    of = real[at] if at < len(real) else _name(f.outputs[at], "a saved value")
+                    self._box_of[value] = self._box(backward, [f"gradient of {of}"], _PORT)
+            self._nodes(backward, df.block)
+            results = [f"gradient of {names[at]}" for at in gradient.df_output_vjps]
+            self._outputs(backward, df.outputs, results)
+        return self.picture
+
+    def _saved(self, source: Value, parameter: Value) -> None:
+        lines = [f"saved {_name(source, '')}".strip(), type_label(source.type)]
+        if is_tensor(source.type):
+            lines.append(format_bytes(byte_count(source.type)))
+        box = self._box_of[parameter] = self._box(self.picture, lines, _SAVED | {"style": "filled"})
+        self._labelled.add((box, type_label(parameter.type)))
+        self._edge(source, box, labelled=False, **_SAVED_EDGE)
+
+    def _cluster(self, canvas: Any, title: str, colours: dict[str, str]) -> Any:
+        style = {"label": as_label(title), "labeljust": "l", "style": "filled,rounded", **colours}
+        return canvas.subgraph(name=f"cluster_{next(self._serials)}", graph_attr=style)
+
+    def _box(self, canvas: Any, lines: Sequence[str], style: dict[str, str]) -> str:
+        box = f"n{next(self._serials)}"
+        canvas.node(box, as_label(*lines), **style)
+        return box
+
+    def _port(self, canvas: Any, value: Value, fallback: str) -> str:
+        self._box_of[value] = self._box(canvas, [_name(value, fallback)], _PORT)
+        return self._box_of[value]
+
+    def _outputs(self, canvas: Any, values: Sequence[Value], names: Sequence[str]) -> None:
+        for value, name in zip(values, names, strict=True):
+            lines = [name, constant_label(value)] if value.op is CONSTANT else [name]
+            self._edge(value, self._box(canvas, lines, _PORT))
+
+    def _edge(self, value: Value, target: str, labelled: bool = True, **style: str) -> None:
+        """Only the first edge of each type out of a box is labelled."""
+        source, kind = self._box_of.get(value), type_label(value.type)
+        if source is None or (source, target) in self._edges:
+            return
+        self._edges.add((source, target))
+        if labelled and (source, kind) not in self._labelled:
+            self._labelled.add((source, kind))
+            style["label"] = as_label(" " + shorten(kind, 48))
+        self.picture.edge(source, target, **style)
+
+    def _forward(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
+        """Draw each target as the box of its source."""
+        for target, source in zip(targets, sources, strict=True):
+            if source in self._box_of:
+                self._box_of[target] = self._box_of[source]
+
+    def _nodes(self, canvas: Any, block: Block) -> None:
+        for node in block.nodes:
+            if node.op is ops.loop:
+                self._loop(canvas, Loop(node))
+            elif node.op is ops.if_:
+                self._branch(canvas, node)
+            elif node.op is ops.grad_of:
+                with self._cluster(canvas, f"GradOf {_title(node)}", _GRADIENT) as inner:
+                    self._nodes(inner, node.blocks[0])
+                self._forward(node.outputs, node.blocks[0].results)
+            elif node.subgraph is not None and not node.attributes.get("order"):
+                self._subgraph(canvas, node, node.subgraph)
+            elif node.op is not CONSTANT:
+                self._operation(canvas, node)
+
+    def _operation(self, canvas: Any, node: Node) -> None:
+        style = {}
+        if PRODUCT in node.op.traits:
+            style = {"fillcolor": "#cfe0fc"}
+        elif VIEW in node.op.traits:
+            style = {"color": "#b5b9be", "fontcolor": "#5f6368"}
+        elif node.kind == "prim::Foreign":
+            style = {"fillcolor": "#fbd9d5"}
+        lines = node_label(node)
+        if node.subgraph is not None:
+            held = (op_name(inner) for inner in node.subgraph.walk() if inner.op is not CONSTANT)
+            lines.append(shorten(", ".join(dict.fromkeys(held))))
+        box = self._box(canvas, lines, style)
+        for value in node.inputs:
+            self._edge(value, box)
+        self._box_of.update(dict.fromkeys(node.outputs, box))
+
+    def _subgraph(self, canvas: Any, node: Node, subgraph: Graph) -> None:
+        title, colours = op_name(node), _PLAIN
+        if node.op is ops.fusion_group:
+            self._kernels += 1
+            title, colours = f"kernel {self._kernels}", _KERNEL
+        self._forward(subgraph.inputs, node.inputs[len(node.inputs) - len(subgraph.inputs) :])
+        with self._cluster(canvas, title, colours) as inner:
+            self._nodes(inner, subgraph.block)
+        self._forward(node.outputs, subgraph.outputs)
+
+    def _branch(self, canvas: Any, node: Node) -> None:
+        with self._cluster(canvas, "if", _BRANCH) as inner:
+            for title, block in zip(("then", "else"), node.blocks, strict=True):
+                with self._cluster(inner, title, _BRANCH) as arm:
+                    self._nodes(arm, block)
+            choice = self._box(inner, ["choose"], {"shape": "diamond", "style": "filled"})
+        self._edge(node.inputs[0], choice, style="dotted")
+        for block in node.blocks:
+            for value in block.results:
+                self._edge(value, choice)
+        self._box_of.update(dict.fromkeys(node.outputs, choice))
+
+    def _loop(self, canvas: Any, loop: Loop) -> None:
+        with self._cluster(canvas, _loop_title(loop), _LOOP) as inner:
+            bounds = [value for value in loop.node.inputs[:2] if value.op is not CONSTANT]
+            if loop.index.uses or bounds:
+                step = self._port(inner, loop.index, "step")
+                for value in bounds:
+                    self._edge(value, step, style="dotted")
+            for initial, carried in zip(loop.initials, loop.carried, strict=True):
+                self._edge(initial, self._port(inner, carried, "carried"))
+            self._nodes(inner, loop.body)
+            for row, stack in zip(loop.stacked, loop.stacks, strict=True):
+                self._box_of[stack] = self._box(inner, ["stack"], _PORT)
+                self._edge(row, self._box_of[stack])
+            if (condition := loop.body.results[0]).op is not CONSTANT:
+                self._edge(condition, self._box(inner, ["go on?"], _PORT), style="dotted")
+        for updated, carried in zip(loop.updated, loop.carried, strict=True):
+            if updated in self._box_of:
+                # Drawn backwards, so that the loop's top stays on top.
+                ends = self._box_of[carried], self._box_of[updated]
+                self.picture.edge(*ends, dir="back", style="dashed", color=_LOOP["color"])
+        self._forward(loop.finals, loop.updated)
+
+
+def _name(value: Value, fallback: str) -> str:
+    return shorten(value.name) if value.name else fallback
+
+
+def _title(node: Node) -> str:
+    return shorten(str(node.attributes["name"]))
+
+
+def _loop_title(loop: Loop) -> str:
+    if isinstance(loop.trips, Value) or loop.trips == UNBOUNDED:
+        return "loop"
+    return f"loop, {'' if loop.is_counted else 'at most '}{loop.trips} steps" + (
+        ", in reverse" if loop.reverse else ""
+    )

@@ -1,0 +1,163 @@
+"""What `explain` returns, and how it prints."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+
+from attrs import frozen
+
+from autodiff.inspection.labels import format_bytes, shorten
+from autodiff.ir.errors import Location
+
+_WIDTH = 100
+_MOST_ROWS = 20
+
+
+@frozen
+class Kernel:
+    ops: tuple[str, ...]
+    location: Location | None
+    in_loop: bool
+
+
+@frozen
+class SavedTensor:
+    """`bytes` is None when a size depends on data. An input is kept alive, but not copied."""
+
+    name: str
+    type: str
+    bytes: int | None
+    is_input: bool
+    location: Location | None
+
+
+@frozen
+class LoopReport:
+    """A `native` loop runs with no Python in it, forward or backward. `reason` says why not."""
+
+    file: str
+    line: int
+    rolled: bool
+    native: bool
+    reason: str | None = None
+
+
+@frozen
+class Direction:
+    """The work of the forward or of the backward pass."""
+
+    kernels: tuple[Kernel, ...] = ()
+    products: int = 0
+    torch_calls: tuple[str, ...] = ()
+
+
+@frozen(repr=False)
+class Report:
+    name: str
+    forward: Direction
+    backward: Direction | None
+    saved: list[SavedTensor]
+    foreign_ops: list[str]
+    loops: list[LoopReport]
+    fallback_reason: str | None
+    recompilations: list[str]
+
+    @property
+    def forward_kernels(self) -> int:
+        return len(self.forward.kernels)
+
+    @property
+    def backward_kernels(self) -> int:
+        return len(self.backward.kernels) if self.backward else 0
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(tensor.bytes or 0 for tensor in self.saved)
+
+    def __str__(self) -> str:
+        if self.fallback_reason is not None:
+            reason = textwrap.indent(self.fallback_reason, "  ")
+            sections = [[f"{self.name} is not compiled, and runs eagerly:", reason]]
+        else:
+            sections = [
+                [f"{self.name} is compiled."],
+                _direction("Forward", self.forward),
+                _direction("Backward", self.backward)
+                if self.backward
+                else ["Backward: none, since no output requires a gradient"],
+                self._saved_section(),
+                _section("Loops:", [_loop_row(loop) for loop in self.loops]),
+                _section("Run and differentiated by torch:", [[op] for op in self.foreign_ops]),
+            ]
+        rows = [[f"{at}.", reason] for at, reason in enumerate(self.recompilations, 1)]
+        sections.append(_section(f"Recompiled {_counted(len(rows), 'time')}, because:", rows))
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+    __repr__ = __str__
+
+    def _saved_section(self) -> list[str]:
+        rows = [
+            [
+                "varies" if tensor.bytes is None else format_bytes(tensor.bytes),
+                tensor.type,
+                tensor.name,
+                "an input" if tensor.is_input else _where(tensor.location),
+            ]
+            for tensor in sorted(self.saved, key=lambda tensor: -(tensor.bytes or 0))
+        ]
+        least = "at least " if any(tensor.bytes is None for tensor in self.saved) else ""
+        total = f"{least}{format_bytes(self.saved_bytes)} in {_counted(len(rows), 'tensor')}"
+        return _section(f"Saved for backward: {total}", rows)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _where(location: Location | None) -> str:
+    return "" if location is None else f"{os.path.basename(location.file)}:{location.line}"
+
+
+def _tally(names: Sequence[str]) -> str:
+    counts = Counter(names).items()
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts)
+
+
+def _direction(title: str, work: Direction) -> list[str]:
+    totals = [_counted(len(work.kernels), "kernel")]
+    if work.products:
+        totals.append(_counted(work.products, "matrix product"))
+    if work.torch_calls:
+        totals.append(f"{_counted(len(work.torch_calls), 'call')} of torch")
+    rows = [
+        [f"kernel {at}", _where(kernel.location), "in a loop" * kernel.in_loop, _tally(kernel.ops)]
+        for at, kernel in enumerate(work.kernels, 1)
+    ]
+    heading = f"{title}: {', '.join(totals)}"
+    calls = _table([["torch", _tally(work.torch_calls)]]) if work.torch_calls else []
+    return [heading, *_table(rows), *calls]
+
+
+def _loop_row(loop: LoopReport) -> list[str]:
+    location = Location(loop.file, loop.line)
+    state = "rolled, native" if loop.native else "rolled" if loop.rolled else "unrolled"
+    return [_where(location), shorten(location.text, 40), state, loop.reason or ""]
+
+
+def _section(heading: str, rows: list[list[str]]) -> list[str]:
+    return [heading, *_table(rows)] if rows else []
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    """Aligned columns, without the empty ones. The last column wraps."""
+    columns = [column for column in zip(*rows[:_MOST_ROWS], strict=True) if any(column)]
+    widths = [max(map(len, column)) for column in columns]
+    lines = []
+    for *cells, last in zip(*columns, strict=True):
+        lead = "  " + "".join(c.ljust(width + 2) for c, width in zip(cells, widths, strict=False))
+        wrapped = textwrap.wrap(last, max(_WIDTH - len(lead), 30), break_long_words=False) or [""]
+        lines += [(lead + wrapped[0]).rstrip(), *(" " * len(lead) + more for more in wrapped[1:])]
+    return lines + [f"  and {len(rows) - _MOST_ROWS} more"] * (len(rows) > _MOST_ROWS)
