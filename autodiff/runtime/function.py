@@ -1,16 +1,27 @@
-"""A graph as a function that torch's autograd can differentiate."""
+"""A graph as a function that torch's autograd can differentiate, to any order."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from autodiff.gradients.split import Split
 from autodiff.ir.graph import Graph
+from autodiff.ir.types import TensorType
+from autodiff.passes.lambda_lift import Gradient
+from autodiff.runtime.autograd_node import AutogradNode, record, without_autograd
 from autodiff.runtime.executable import Executable
 
 
 class CompiledGraph:
-    """Takes the graph's inputs and returns its outputs, laid out as `Executable` lays them out."""
+    """`run` takes the graph's inputs and returns its outputs, laid out as `Executable` does.
+
+    Gradients flow to the inputs whose types require one. `overwritten` lists the inputs that the
+    caller changes in place after the run, which backward must therefore not read.
+    """
+
+    run: Callable[..., Sequence[Any]]
 
     def __init__(
         self,
@@ -18,8 +29,61 @@ class CompiledGraph:
         output_orders: Sequence[Sequence[int] | None] | None = None,
         memory_budget: int | None = None,
         name: str = "graph",
+        overwritten: Collection[int] = (),
     ) -> None:
-        self._forward = Executable(graph, output_orders, name)
+        split = self._split = Split(graph, memory_budget, overwritten)
+        orders = list(output_orders or [None] * split.real_outputs)
+        self._plain = functools.cache(lambda: Executable(split.plain, orders, name))
+        if not split.parts:
+            self._f = self._plain()
+            self.run = without_autograd(self._f.run)
+            return
+        more = [None] * (len(split.f.outputs) - split.real_outputs)
+        self._f = Executable(split.f, orders + more, name)
 
-    def run(self, *inputs: Any) -> Sequence[Any]:
-        return self._forward.run(*inputs)
+        def compile_df(df: Graph) -> Callable[..., Sequence[Any]]:
+            return CompiledGraph(df, None, memory_budget, f"{name}.backward").run
+
+        self._nodes = [AutogradNode(split, part, name, compile_df) for part in split.parts]
+        self._whole = (
+            self._nodes[0]
+            if len(split.parts) == 1
+            else AutogradNode(split, split.whole, name, compile_df)
+        )
+        plain = self._plain
+        self.run = record(
+            self._f.run,
+            self._nodes,
+            split.real_outputs,
+            without_autograd(lambda *inputs: plain().run(*inputs)),
+        )
+
+    @property
+    def forward_graph(self) -> Graph:
+        """The graph as it runs when nothing is saved."""
+        return self._plain().graph
+
+    @property
+    def gradient(self) -> Gradient:
+        """`f` and `df` as they run when the graph's own outputs all have vjps."""
+        split = self._split
+        if not split.parts:
+            return Gradient(self._f.graph, Graph(split.f.facts), split.real_outputs, [], [], [], [])
+        part = split.whole
+        variant = self._whole.variant(tuple(at not in part.outputs for at in part.vjps))
+        return Gradient(
+            self._f.graph,
+            variant.executable.graph,
+            split.real_outputs,
+            list(part.outputs),
+            list(part.captured_inputs),
+            list(part.captured_outputs),
+            list(variant.inputs),
+        )
+
+    @property
+    def saved(self) -> list[TensorType]:
+        """The tensors that are kept for backward: inputs first, then outputs and temporaries."""
+        split = self._split
+        types = split.captured_types(split.whole) if split.parts else []
+        return [kind for kind in types if isinstance(kind, TensorType)]

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from autodiff.ir.facts import SizeFacts
-from autodiff.ir.ops.registry import GENERIC, NO_GRADIENT, PURE, declare, op
+from autodiff.ir.ops.pointwise import where
+from autodiff.ir.ops.registry import GENERIC, NO_GRADIENT, PURE, declare, expansion_of, op
 from autodiff.ir.types import BOOL, TensorType, Type
 
 grad_of = declare("prim::GradOf[name](Tensor... gradients) -> Tensor...", {PURE})
@@ -53,3 +56,18 @@ def any_defined(sizes: SizeFacts, *gradients: Any) -> Type:
 def defined_if(sizes: SizeFacts, gradient: Type, condition: Any) -> Type:
     """For a gradient that only a taken branch, or a loop with some trips, defines."""
     return gradient
+
+
+@op(
+    "prim::ZeroUnless(Tensor gradient, bool condition) -> Tensor",
+    {PURE},
+    lambda gradient, condition: gradient if condition else torch.zeros_like(gradient),
+)
+def zero_unless(sizes: SizeFacts, gradient: Type, condition: Any) -> Type:
+    """Zeros in place of a gradient that is undefined. Unlike `where`, it sends no zeros back."""
+    return gradient
+
+
+@expansion_of(zero_unless)
+def _select_or_zero(gradient: Any, condition: Any) -> Any:
+    return where(condition, gradient, 0)

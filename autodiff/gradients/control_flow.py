@@ -1,0 +1,227 @@
+"""The gradient of a counted loop is a counted loop the other way; that of a branch, a branch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from autodiff.gradients.cotangents import Cotangent, Cotangents, Flag, both, either
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder, builder, facts
+from autodiff.ir.graph import Block, Node, Value
+from autodiff.ir.ops.control import Loop, stack_type
+from autodiff.ir.sizes import Expr, Size
+from autodiff.ir.terms import move_dim, zeros_like
+from autodiff.ir.types import BOOL, INT
+
+if TYPE_CHECKING:
+    from autodiff.gradients.sweep import Sweep
+
+
+def _or_zeros(cotangent: Cotangent | None, value: Value) -> Value:
+    return zeros_like(value) if cotangent is None else cotangent.or_zeros()
+
+
+def _flag(cotangent: Cotangent | None) -> Flag:
+    return False if cotangent is None else cotangent.defined
+
+
+def reverse_branch(sweep: Sweep, node: Node, sums: Cotangents) -> None:
+    """Each arm continues the sums of the values that it reads, and returns those it changed."""
+    outer = [value for value in node.operands() if value in sweep.active]
+    arms, ends = [Block(builder().graph) for _ in node.blocks], []
+    for arm, forward in zip(arms, node.blocks, strict=True):
+        sweep.mirrors[arm] = forward
+        inner = Cotangents(sweep.active)
+        inner.update({value: sums[value] for value in outer if value in sums})
+        with Builder(arm, node.location):
+            for result, output in zip(forward.results, node.outputs, strict=True):
+                inner.add(result, sums.get(output))
+            sweep.run(forward.nodes, inner)
+        ends.append(inner)
+    changed = [v for v in outer if any(end.get(v) is not sums.get(v) for end in ends)]
+    condition = node.args[0]
+    reverse = builder().insert(ops.if_, [condition], [], arms)
+
+    def merge(kind: Any, results: Sequence[Flag]) -> Value:
+        for arm, result in zip(arms, results, strict=True):
+            arm.end.add_input(builder().value(result))
+        return reverse.add_output(kind)
+
+    for value in changed:
+        totals = []
+        for arm, end in zip(arms, ends, strict=True):
+            with Builder(arm, node.location):
+                totals.append(_or_zeros(end.get(value), value))
+        first, second = flags = [_flag(end.get(value)) for end in ends]
+        total = merge(value.type, totals)
+        sums[value] = Cotangent(total, first if first is second else merge(BOOL, flags), True)
+
+
+class _Slice(NamedTuple):
+    """`select(sequence, dim, start + step * index)` in a loop's body."""
+
+    sequence: Value
+    dim: int
+    start: Size
+    step: int
+
+
+def reverse_loop(sweep: Sweep, loop: Loop, sums: Cotangents) -> None:
+    """Carried values and invariants get carried cotangents; slices of sequences, stacked ones."""
+    starts = {
+        c: sums[final] for c, final in zip(loop.carried, loop.finals, strict=True) if final in sums
+    }
+    if not facts().proves_at_most(loop.trips, 0):
+        invariants = [value for value in loop.body.free_values() if value in sweep.active]
+        starts.update({value: sums[value] for value in invariants if value in sums})
+        # Whether each cotangent is defined in every step. A missing one is defined in none.
+        always = {v: _flag(starts.get(v)) is True for v in (*starts, *invariants)}
+        while True:
+            step = _ReverseStep(sweep, loop, always, sums)
+            settled = step.always_next()
+            if settled == always:
+                break
+            step.block.discard()
+            always = settled
+        starts = step.emit(starts, sums)
+    for carried, initial in zip(loop.carried, loop.initials, strict=True):
+        sums.add(initial, starts.get(carried))
+
+
+class _ReverseStep:
+    """The body of a reverse loop, under an assumption about which cotangents are defined."""
+
+    def __init__(
+        self, sweep: Sweep, loop: Loop, always: dict[Value, bool], outer: Cotangents
+    ) -> None:
+        self.loop, self.always = loop, always
+        self.block = block = Block(builder().graph)
+        sweep.mirrors[block] = loop.body
+        self.index = block.add_parameter(INT)
+        self.entering = {
+            value: Cotangent(
+                block.add_parameter(value.type), sure or block.add_parameter(BOOL), True
+            )
+            for value, sure in always.items()
+        }
+        self.sums = sums = Cotangents(sweep.active)
+        self.rows: list[tuple[_Slice, Value]] = []
+        # Seeded first, a sum reads (accumulator + a) + b, which can be updated in place.
+        sums.update({v: c for v, c in self.entering.items() if v.block is not loop.body})
+        with Builder(block, loop.node.location):
+            for carried, updated in zip(loop.carried, loop.updated, strict=True):
+                sums.add(updated, self.entering.get(carried))
+            for stack, stacked in zip(loop.stacks, loop.stacked, strict=True):
+                if whole := outer.get(stack):
+                    sums.add(stacked, whole._replace(value=ops.select(whole.value, 0, self.index)))
+            for node in reversed(loop.body.nodes):
+                piece = _slice_of(node, loop)
+                if piece is not None and _flag(sums.get(node.output)) is True:
+                    self.rows.append((piece, sums[node.output].value))
+                    sweep.reached.add(node.output)
+                else:
+                    sweep.step(node, sums)
+        sweep.reached.update(value for value in loop.carried if value in sums)
+
+    def always_next(self) -> dict[Value, bool]:
+        always = dict(self.always)
+        for value in self.loop.carried:
+            if value in always or value in self.sums:
+                always[value] = always.get(value, False) and _flag(self.sums.get(value)) is True
+        return always
+
+    def emit(self, starts: dict[Value, Cotangent], outer: Cotangents) -> dict[Value, Cotangent]:
+        """Emit the loop, and update `outer`. Returns the cotangents of the initial values."""
+        loop, block = self.loop, self.block
+        slots = [
+            value
+            for value, entering in self.entering.items()
+            if value.block is loop.body or self.sums[value] is not entering
+        ]
+        with Builder(block, loop.node.location):
+            totals = [_or_zeros(self.sums.get(value), value) for value in slots]
+        leaving = {value: _flag(self.sums.get(value)) for value in slots}
+        flagged = [value for value in slots if self._must_carry_flag(value, leaving)]
+        parameters: list[Any] = [self.entering[value].value for value in slots]
+        parameters += [self.entering[value].defined for value in flagged]
+        block.parameters = [self.index, *parameters]
+        rows = [row for _, row in self.rows]
+        results = [True, *totals, *(leaving[value] for value in flagged), *rows]
+        block.set_results(map(builder().value, results))
+
+        initials: list[Any] = [_or_zeros(starts.get(value), value) for value in slots]
+        initials += [_flag(starts.get(value)) for value in flagged]
+        ran = facts().proves_at_most(1, loop.trips) or ops.gt(loop.trips, 0)
+        types = [value.type for value in parameters]
+        types += [stack_type(loop.trips, row.type) for row in rows]
+        direction = {} if loop.reverse else {"reverse": True}
+        inputs = [loop.trips, True, *initials]
+        reverse = Loop(builder().insert(ops.loop, inputs, types, [block], **direction))
+
+        final_flags = dict(zip(flagged, reverse.finals[len(slots) :], strict=True))
+        ends = {}
+        for value, final in zip(slots, reverse.finals, strict=False):
+            flag = _flag(starts.get(value))
+            if leaving[value] is True:
+                flag = either(flag, ran)
+            elif leaving[value] is False:
+                flag = ran is not True and both(flag, ops.eq(loop.trips, 0))
+            else:
+                flag = final_flags.get(value, flag)
+            if flag is not False:
+                ends[value] = Cotangent(final, flag, zeroed=True)
+        outer.update({value: end for value, end in ends.items() if value.block is not loop.body})
+        for (piece, _), stack in zip(self.rows, reverse.stacks, strict=True):
+            outer.add(piece.sequence, Cotangent(_place_rows(piece, stack), ran, zeroed=True))
+        return ends
+
+    def _must_carry_flag(self, value: Value, leaving: dict[Value, Flag]) -> bool:
+        flag = self.entering[value].defined
+        if not isinstance(flag, Value):
+            return False
+        read = bool(flag.uses) or any(other is flag for other in leaving.values())
+        return read or isinstance(leaving[value], Value)
+
+
+def _slice_of(node: Node, loop: Loop) -> _Slice | None:
+    if node.op is not ops.select or node.inputs[0].block is loop.body:
+        return None
+    sequence, dim, index = node.args
+    line = _line_in(index, loop.index)
+    if line is None or not isinstance(line[1], int) or line[1] == 0:
+        return None
+    piece = _Slice(sequence, dim, line[0], line[1])
+    # With no trips the forward loop checked no index, so the slice may lie anywhere.
+    in_range = facts().proves_at_most(1, loop.trips) or piece[2:] == (0, 1)
+    return piece if in_range else None
+
+
+def _line_in(item: Any, index: Value) -> tuple[Size, Size] | None:
+    """`(start, step)` if `item` is `start + step * index`."""
+    if isinstance(item, (int, Expr)):
+        return item, 0
+    if item is index:
+        return 0, 1
+    if not isinstance(item, Value) or item.node is None or item.block is not index.block:
+        return None
+    if item.op not in (ops.add, ops.sub, ops.mul) or item.node.args[2:] not in ([], [1]):
+        return None
+    left, right = (_line_in(arg, index) for arg in item.node.args[:2])
+    if left is None or right is None:
+        return None
+    (a, b), (c, d) = left, right
+    if item.op is ops.mul:
+        return (a * c, a * d + b * c) if b == 0 or d == 0 else None
+    return (a + c, b + d) if item.op is ops.add else (a - c, b - d)
+
+
+def _place_rows(piece: _Slice, stack: Value) -> Value:
+    sequence, dim, start, step = piece
+    trips = stack.sizes[0]
+    if step < 0:
+        stack, start, step = ops.flip(stack, [0]), start + step * (trips - 1), -step
+    rows = move_dim(stack, 0, dim)
+    if facts().proves_equal(trips, sequence.sizes[dim]):
+        return rows
+    return ops.window_scatter(zeros_like(sequence), rows, dim, start, step)

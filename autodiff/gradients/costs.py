@@ -1,0 +1,90 @@
+"""What it costs to save a value, and to compute it again, in hundredths of a saved byte.
+
+Saving costs its bytes, so a cut is never larger than what the formulas read directly.
+"""
+
+from __future__ import annotations
+
+from autodiff.ir import ops
+from autodiff.ir.graph import Block, Node, Value
+from autodiff.ir.ops.control import Loop
+from autodiff.ir.ops.registry import COSTLY, POINTWISE, PURE, REDUCTION, VIEW
+from autodiff.ir.sizes import Size, substitute, symbols_of
+from autodiff.ir.types import ScalarType, TensorType, is_complete
+from autodiff.passes.min_cut import NEVER
+
+_BYTE = 100
+_COPIED_BYTE = 102  # A view or a step's value needs a copy that its source does not.
+_LAST_RESORT = NEVER >> 20
+_TYPICAL_SIZE = 64  # For a size that depends on data.
+
+# The cost of arithmetic for each byte of its result: of a cheap op, and of a transcendental one.
+# The less time a saved byte takes, the dearer arithmetic is beside it.
+_TINY, _BESIDE_CALL_OVERHEAD = 4096, (1, 2)
+_CACHED, _BESIDE_CACHE = 1 << 20, (5, 150)
+_BESIDE_MEMORY = (2, 25)
+_STORING = 75  # A value that a product reads is written to memory even if it is recomputed.
+
+
+def _estimate(size: Size) -> int:
+    hints = {s: _TYPICAL_SIZE if s.hint is None else s.hint for s in symbols_of(size)}
+    value = substitute(size, hints)
+    return max(value, 1) if isinstance(value, int) else _TYPICAL_SIZE
+
+
+def _repeats(block: Block) -> int:
+    node = block.node
+    if node is None or node.block is None:
+        return 1
+    trips = Loop(node).trips if node.op is ops.loop else 1
+    return _repeats(node.block) * (_TYPICAL_SIZE if isinstance(trips, Value) else _estimate(trips))
+
+
+def _total_bytes(value: Value) -> int:
+    kind = value.type
+    if not isinstance(kind, (TensorType, ScalarType)):
+        return 1
+    return _estimate(kind.numel) * kind.dtype.itemsize * _repeats(value.block)
+
+
+def save_cost(value: Value) -> int:
+    kind = value.type
+    if not isinstance(kind, (TensorType, ScalarType)) or not is_complete(kind):
+        return NEVER
+    copied = value.block.node is not None or (value.op is not None and VIEW in value.op.traits)
+    return _total_bytes(value) * (_COPIED_BYTE if copied else _BYTE) + 1
+
+
+def fuses(node: Node) -> bool:
+    """Whether the node can run inside its user's kernel, with no memory of its own."""
+    cheap = ops.full, ops.iota, ops.uniform, ops.concat, ops.gather, ops.zero_unless
+    return node.op in cheap or not node.op.traits.isdisjoint((POINTWISE, VIEW))
+
+
+def can_run_again(node: Node) -> bool:
+    if PURE not in node.op.traits:
+        return node.op is ops.assert_ or node.op is ops.bind_size
+    if node.op is ops.custom_gradient:
+        return True
+    return all(can_run_again(inner) for block in node.blocks for inner in block.nodes)
+
+
+def recompute_cost(node: Node, stored: bool = False) -> int:
+    """`stored` says that the result must be in memory."""
+    if not can_run_again(node):
+        return NEVER << 1
+    if VIEW in node.op.traits or node.op in (ops.detach, ops.clone, ops.custom_gradient):
+        return 0
+    if not node.blocks and not any(isinstance(v.type, TensorType) for v in node.outputs):
+        return 1
+    if not fuses(node) and REDUCTION not in node.op.traits:
+        return _LAST_RESORT
+    if REDUCTION in node.op.traits:
+        worked = _total_bytes(node.inputs[0])
+        return worked * (_BYTE if worked > _TINY or node.outputs[0].block.node else 1)
+    worked = _total_bytes(node.outputs[0])
+    if worked <= _TINY and node.outputs[0].block.node is None:
+        return worked * _BESIDE_CALL_OVERHEAD[COSTLY in node.op.traits]
+    cheap, costly = _BESIDE_CACHE if worked <= _CACHED else _BESIDE_MEMORY
+    slow = COSTLY in node.op.traits or node.op is ops.gather
+    return worked * ((costly if slow else cheap) + _STORING * stored)

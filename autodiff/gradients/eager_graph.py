@@ -1,0 +1,123 @@
+"""What eager's autograd graph would look like, where a program can tell.
+
+It is read off the captured graph before optimisation, which merges and drops what eager keeps.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from autodiff.gradients.node_gradient import values_read
+from autodiff.ir import ops
+from autodiff.ir.graph import Block, Graph, Node, Value
+from autodiff.ir.ops.control import Loop
+from autodiff.ir.ops.registry import VIEW
+from autodiff.passes.requires_grad import active_values, upstream_of
+
+
+def _saves_nothing(node: Node) -> bool:
+    """Whether eager can run backward through the node any number of times."""
+    if node.op is ops.mul or node.op is ops.div:
+        return node.inputs[1].is_constant
+    linear = ops.add, ops.sub, ops.neg, ops.sum, ops.to, ops.clone, ops.concat
+    writes = ops.select_scatter, ops.window_scatter
+    return VIEW in node.op.traits or node.op in (*linear, *writes, ops.loop, ops.if_)
+
+
+def _enclosing(node: Node) -> list[Node]:
+    owners = []
+    block: Block | None = node.block
+    while block is not None and block.node is not None:
+        owners.append(block.node)
+        block = block.node.block
+    return owners
+
+
+class EagerGraph:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        upstream = upstream_of(graph.outputs)
+        self._live = active_values((v for v in graph.inputs if v.type.requires_grad), upstream)
+        self._targets = {
+            value: [target for target in targets if target in self._live]
+            for value, targets in upstream.items()
+            if value in self._live
+        }
+        self._read: dict[Node, set[Value]] = {}
+
+    def saves(self, value: Value) -> bool:
+        """Whether backward surely fails if this input or output is first changed in place."""
+        if value.node is not None and self._reads(value.node, value):
+            return True
+        aliases = [value]
+        for alias in aliases:
+            for user, at in alias.uses:
+                owners = _enclosing(user)
+                if any(owner.op is ops.if_ for owner in owners):
+                    continue  # The arm may not be taken.
+                reader = next((o for o in reversed(owners) if o.op is ops.custom_gradient), user)
+                if self._reads(reader, alias):
+                    return True
+                if user.op is ops.loop and at >= 2:
+                    aliases.append(Loop(user).carried[at - 2])
+                elif user.op is ops.detach or (VIEW in user.op.traits and user.op is not ops.flip):
+                    aliases += user.outputs
+        return False
+
+    def _reads(self, node: Node, value: Value) -> bool:
+        if node not in self._read:
+            live = [output for output in node.outputs if output in self._live]
+            saves = live and not _saves_nothing(node)
+            self._read[node] = values_read(node, live, self._live) if saves else set()
+        return value in self._read[node]
+
+    def independent_outputs(self) -> list[list[int]]:
+        """The outputs that require a gradient, in groups that can each have their own backward."""
+        outputs = {at: v for at, v in enumerate(self._graph.outputs) if v in self._live}
+        if len(outputs) < 2:
+            return [list(outputs)] if outputs else []
+        savers = [v for v in self._targets if v.node is not None and not _saves_nothing(v.node)]
+        stateful = active_values([*savers, *(v for v in outputs.values() if v.node)], self._targets)
+        parents: dict[Value, Value] = {}
+
+        def root(value: Value) -> Value:
+            while (parent := parents.get(value, value)) is not value:
+                parents[value] = parents.get(parent, parent)
+                value = parents[value]
+            return value
+
+        for value in stateful:
+            for target in self._targets.get(value, ()):
+                if target in stateful:
+                    parents[root(target)] = root(value)
+        for value in savers:
+            assert value.node is not None
+            parents[root(value)] = root(value.node.outputs[0])
+        groups: dict[Value, list[int]] = {}
+        for at, value in outputs.items():
+            groups.setdefault(root(value), []).append(at)
+        return list(groups.values())
+
+    def feeds_another(self, output: int) -> bool:
+        """Whether part of this output's gradient may come from another output."""
+        value = self._graph.outputs[output]
+        if value.node is None:
+            return False
+        node, at = value.node, value.node.outputs.index(value)
+        inside: list[Value] = []
+        if node.op is ops.if_:
+            inside = [arm.results[at] for arm in node.blocks]
+        elif node.op is ops.loop and value in Loop(node).finals:
+            inside = [Loop(node).updated[at]]
+        # A block's result has one dependant that only hands it on.
+        return self._dependants.get(value, 0) > 0 or any(
+            self._dependants.get(result, 0) > inside.count(result) for result in inside
+        )
+
+    @functools.cached_property
+    def _dependants(self) -> dict[Value, int]:
+        counts: dict[Value, int] = {}
+        for targets in self._targets.values():
+            for target in targets:
+                counts[target] = counts.get(target, 0) + 1
+        return counts

@@ -1,0 +1,102 @@
+"""The gradient of one node that is not a loop or a branch: its formula, fitted to its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+from autodiff.gradients.formulas.table import FORMULAS
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder, builder, facts
+from autodiff.ir.cloning import inline_block
+from autodiff.ir.graph import Block, Graph, Node, Value
+from autodiff.ir.ops.registry import POINTWISE
+from autodiff.ir.ops.rules import broadcast
+from autodiff.ir.terms import zeros_like
+from autodiff.ir.types import TensorType, is_complete, is_tensor
+from autodiff.passes.dce import must_run
+from autodiff.passes.requires_grad import can_have_gradient
+
+
+def input_gradients(
+    node: Node, grads: Sequence[Value | None], active: Container[Value]
+) -> list[tuple[Value, Value]]:
+    """Each active input that gets a gradient, with that gradient in its own size and dtype."""
+    if node.op is ops.custom_gradient:
+        inputs, gradients = node.inputs[len(grads) :], _custom_gradients(node, grads)
+    else:
+        inputs, gradients = node.inputs, _formula_gradients(node, grads)
+    return [
+        (value, _fit(gradient, value, node))
+        for value, gradient in zip(inputs, gradients, strict=False)
+        if isinstance(gradient, Value) and is_tensor(gradient.type) and value in active
+    ]
+
+
+def _custom_gradients(node: Node, grads: Sequence[Value | None]) -> list[Value]:
+    pairs = zip(grads, node.outputs, strict=True)
+    given = [zeros_like(output) if grad is None else grad for grad, output in pairs]
+    return inline_block(node.blocks[0], [*given, *node.outputs], builder().before)
+
+
+def _formula_gradients(node: Node, grads: Sequence[Value | None]) -> list[Any]:
+    formula = FORMULAS.get(node.op)
+    if formula is None:
+        where = f" at {node.location}" if node.location else ""
+        raise NotImplementedError(f"{node.kind}{where} has no gradient formula")
+    parameters = node.op.parameters
+    args = [*node.args, *(p.default for p in parameters[len(node.inputs) :] if "..." not in p.kind)]
+    if node.op.returns_many:
+        by_name = formula(tuple(grads), tuple(node.outputs), *args, **node.attributes)
+    else:
+        by_name = formula(grads[0], node.output, *args, **node.attributes)
+    gradients = [by_name.get(parameter.name) for parameter in parameters]
+    return [*gradients[:-1], *(gradients[-1] or ())] if node.op.variadic else gradients
+
+
+def _fit(gradient: Value, value: Value, node: Node) -> Value:
+    kind = value.type
+    if not is_complete(kind):
+        operands = {operand for operand in node.inputs if is_tensor(operand.type)}
+        if POINTWISE in node.op.traits and len(operands) > 1:
+            gradient = ops.sum_to_size(gradient, ops.size(value))
+    elif not is_complete(gradient.type):
+        gradient = ops.sum_to_size(gradient, value.sizes)
+    elif gradient.sizes != value.sizes:
+        whole = broadcast(facts(), [gradient.sizes, value.sizes])
+        gradient = ops.sum_to_size(ops.expand(gradient, whole), value.sizes)
+    if isinstance(kind, TensorType) and isinstance(gradient.type, TensorType):
+        gradient = ops.to(gradient, kind.dtype)
+        if gradient.device != kind.device:
+            gradient = ops.to_device(gradient, kind.device)
+    return gradient
+
+
+def erase_unused(nodes: Sequence[Node], kept: Container[Value] = ()) -> None:
+    """Erase, last first, the nodes that only compute gradients that nobody asked for."""
+    for node in reversed(nodes):
+        if not any(value.uses or value in kept for value in node.outputs) and not must_run(node):
+            node.erase()
+        else:
+            for block in node.blocks:
+                erase_unused(block.nodes)
+
+
+def values_read(
+    node: Node, differentiated: Sequence[Value], active: Container[Value]
+) -> set[Value]:
+    """The forward values that the node's gradient reads when these outputs have gradients."""
+    assert node.block is not None
+    scratch = Block(Graph(node.block.graph.facts))
+    grads = [
+        scratch.add_parameter(output.type)
+        if output in differentiated and can_have_gradient(output)
+        else None
+        for output in node.outputs
+    ]
+    with Builder(scratch):
+        scratch.set_results(gradient for _, gradient in input_gradients(node, grads, active))
+    erase_unused(scratch.nodes)
+    read = {value for value in scratch.free_values() if not value.is_constant}
+    scratch.discard()
+    return read

@@ -1,0 +1,136 @@
+"""Outputs that require a gradient on some paths only: a flag tells which path the run took."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Iterable
+
+from autodiff.gradients.cotangents import Flag, either
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder, builder
+from autodiff.ir.graph import Block, Graph, Node, Value
+from autodiff.ir.ops.control import Loop
+from autodiff.ir.types import BOOL
+from autodiff.passes.requires_grad import differentiable_inputs
+
+
+def requires_grad_flags(graph: Graph, active: Container[Value]) -> dict[int, Value]:
+    """Emit a flag for each output in `active` that does not always require a gradient."""
+    sure = {value: value in active for value in graph.inputs}
+    _Certainty(active, sure).run(graph.block)
+    doubtful = {at: v for at, v in enumerate(graph.outputs) if v in active and not sure[v]}
+    if not doubtful:
+        return {}
+    flags = _Flags(active, sure)
+    flags.run(graph.block)
+    with Builder(graph.block) as emitter:
+        return {at: emitter.value(flags.of(value)) for at, value in doubtful.items()}
+
+
+class _Certainty:
+    """Fills `sure`: whether each value requires a gradient whatever the run does."""
+
+    def __init__(self, active: Container[Value], sure: dict[Value, bool]) -> None:
+        self.active, self.sure = active, sure
+
+    def of(self, values: Iterable[Value]) -> tuple[bool, ...]:
+        return tuple(self.sure.get(value, False) for value in values)
+
+    def run(self, block: Block) -> None:
+        for node in block.nodes:
+            if not any(output in self.active for output in node.outputs):
+                continue
+            if node.op is ops.loop:
+                outputs = self._loop(Loop(node))
+            elif node.op is ops.if_:
+                for arm in node.blocks:
+                    self.run(arm)
+                outputs = _in_all([self.of(arm.results) for arm in node.blocks])
+            else:
+                outputs = (any(self.of(differentiable_inputs(node))),) * len(node.outputs)
+            pairs = zip(node.outputs, outputs, strict=True)
+            self.sure.update({value: sure and value in self.active for value, sure in pairs})
+
+    def _loop(self, loop: Loop) -> tuple[bool, ...]:
+        def step(state: tuple[bool, ...]) -> tuple[bool, ...]:
+            self.sure.update(zip(loop.carried, state, strict=True))
+            self.run(loop.body)
+            return self.of(loop.updated)
+
+        states, rows, state = [], [], self.of(loop.initials)
+        while state not in states:
+            states.append(state)
+            state = step(state)
+            rows.append(self.of(loop.stacked))
+        step(_in_all(states))
+        proves = loop.body.graph.facts.proves_at_most
+        least = max(k for k in range(len(states) + 1) if not k or proves(k, loop.trips))
+        finals = _in_all(states[min(least, states.index(state)) :])
+        return *finals, *map(any, zip(*rows[: max(least, 1)], strict=True))
+
+
+def _in_all(rows: list[tuple[bool, ...]]) -> tuple[bool, ...]:
+    return tuple(map(all, zip(*rows, strict=True)))
+
+
+class _Flags:
+    """Emits a flag for each doubtful value, through loops and branches."""
+
+    def __init__(self, active: Container[Value], sure: dict[Value, bool]) -> None:
+        self.active, self.sure = active, sure
+        self.flags: dict[Value, Flag] = {}
+
+    def of(self, value: Value) -> Flag:
+        return self.sure.get(value, False) or self.flags.get(value, False)
+
+    def is_doubtful(self, value: Value) -> bool:
+        return value in self.active and not self.sure.get(value)
+
+    def run(self, block: Block) -> None:
+        for node in block.nodes:
+            doubtful = [output for output in node.outputs if self.is_doubtful(output)]
+            if not doubtful:
+                continue
+            with Builder(node):
+                if node.op is ops.loop:
+                    self._loop(Loop(node))
+                elif node.op is ops.if_:
+                    self._branch(node, doubtful)
+                else:
+                    flag = functools.reduce(either, map(self.of, differentiable_inputs(node)))
+                    self.flags.update(dict.fromkeys(doubtful, flag))
+
+    def _branch(self, node: Node, doubtful: list[Value]) -> None:
+        for arm in node.blocks:
+            self.run(arm)
+        for output in doubtful:
+            for arm in node.blocks:
+                result = arm.results[node.outputs.index(output)]
+                arm.end.add_input(builder().value(self.of(result)))
+            self.flags[output] = node.add_output(BOOL)
+
+    def _loop(self, loop: Loop) -> None:
+        carried = zip(loop.carried, loop.initials, loop.updated, loop.finals, strict=True)
+        updates = []
+        for value, initial, updated, final in list(carried):
+            if self.is_doubtful(value):
+                self.flags[value], self.flags[final], at = _carry(loop, self.of(initial))
+                updates.append((at, False, updated))
+        for stack, stacked in zip(loop.stacks, loop.stacked, strict=True):
+            if self.is_doubtful(stack):
+                so_far, self.flags[stack], at = _carry(loop, False)
+                updates.append((at, so_far, stacked))
+        self.run(loop.body)
+        with Builder(loop.body) as emitter:
+            for at, before, value in updates:
+                loop.body.end.set_input(at, emitter.value(either(before, self.of(value))))
+
+
+def _carry(loop: Loop, initial: Flag) -> tuple[Value, Value, int]:
+    """Add a carried flag. Returns it, its final value, and its place in the body's results."""
+    node, body, at = loop.node, loop.body, len(loop.body.parameters)
+    node.add_input(builder().value(initial))
+    parameter, final = body.add_parameter(BOOL), Value(BOOL, node)
+    body.set_results([*body.results[:at], parameter, *body.results[at:]])
+    node.outputs.insert(at - 1, final)
+    return parameter, final, at

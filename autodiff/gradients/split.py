@@ -1,0 +1,237 @@
+"""A graph split for training: one `f`, and a `df` for each set of vjps that are defined."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from attrs import frozen
+
+from autodiff.gradients.cotangents import Cotangent, Cotangents
+from autodiff.gradients.eager_graph import EagerGraph
+from autodiff.gradients.node_gradient import erase_unused, values_read
+from autodiff.gradients.path_flags import requires_grad_flags
+from autodiff.gradients.sweep import Sweep, count_active_loops, nodes_between
+from autodiff.gradients.tapes import Reverse, Tapes
+from autodiff.ir.builder import Builder
+from autodiff.ir.graph import Graph, Node, Value
+from autodiff.ir.types import TensorType, Type
+from autodiff.passes.dce import eliminate_dead_code
+from autodiff.passes.lambda_lift import size_type, top_level_symbols, unbound_symbols
+from autodiff.passes.loops.checkpoint import checkpoint_loops
+from autodiff.passes.requires_grad import (
+    propagate_requires_grad,
+    upstream_of,
+    values_requiring_grad,
+)
+from autodiff.passes.stages import optimize
+
+
+@frozen(eq=False)
+class Part:
+    """Outputs of `f` that share a backward, and what it takes. Numbers are positions in `f`."""
+
+    outputs: list[int]
+    feeding: list[int]  # Those that others are computed from.
+    inputs: list[int]  # Those that the outputs' gradients can reach.
+    captured_inputs: list[int]
+    captured_outputs: list[int]
+    temporaries: list[int]  # The other captured outputs that require a gradient.
+
+    @property
+    def vjps(self) -> list[int]:
+        return [*self.outputs, *self.temporaries]
+
+
+class Backward(NamedTuple):
+    """`df` takes the defined vjps, then all that its part captures."""
+
+    df: Graph
+    inputs: list[int]  # The inputs of `f` whose gradients it returns.
+
+
+class _Draft(NamedTuple):
+    """A reverse pass that still reads the forward graph's values."""
+
+    df: Graph
+    sweep: Sweep
+    inputs: list[int]
+
+    @property
+    def reverse(self) -> Reverse:
+        return Reverse([*self.df.nodes, self.df.block.end], self.sweep.mirrors)
+
+
+class Split:
+    """`f` returns the graph's outputs, then what `df` captures, then the `flags`.
+
+    `flags` maps each output that requires a gradient on some paths only to the output that says
+    whether it does. The inputs in `overwritten` are never captured as they are.
+    """
+
+    def __init__(
+        self, graph: Graph, memory_budget: int | None = None, overwritten: Collection[int] = ()
+    ) -> None:
+        self.real_outputs = len(graph.outputs)
+        self.plain = graph.copy()
+        self.parts: list[Part] = []
+        self.flags: dict[int, int] = {}
+        self._lock = threading.RLock()  # A sweep adds to the use lists of the forward graph.
+        with graph.facts.frozen():
+            eager = EagerGraph(graph)
+            groups = eager.independent_outputs()
+            optimize(self.plain)
+            self.f = self.plain
+            if groups:
+                kept = [eager.saves(value) for value in (*graph.inputs, *graph.outputs)]
+                kept = [safe and at not in overwritten for at, safe in enumerate(kept)]
+                feeding = [at for g in groups if len(g) > 1 for at in g if eager.feeds_another(at)]
+                self._plan(groups, kept, feeding, memory_budget)
+
+    def _plan(
+        self, groups: list[list[int]], kept: list[bool], feeding: list[int], budget: int | None
+    ) -> None:
+        """`kept` says which inputs, then outputs, may be captured without a private copy."""
+        graph = self._graph = self.plain.copy()
+        self._active = values_requiring_grad(graph)
+        count_active_loops(self._active)
+        if budget is not None:
+            checkpoint_loops(graph, budget)
+            self._active = values_requiring_grad(graph)
+        flags = requires_grad_flags(graph, self._active)
+        self._outputs, self._feeding = list(graph.outputs), feeding
+        self._order = {node: at for at, node in enumerate(graph.nodes)}
+        self._symbols = top_level_symbols(graph)
+        # Where each captured value is found among the inputs and outputs of `f`.
+        ends = enumerate(zip([*graph.inputs, *graph.outputs], kept, strict=True))
+        self._slots = {value: at for at, (value, safe) in reversed(list(ends)) if safe}
+        self._tapes = Tapes(graph.block, set(self._slots))
+        self._first: _Draft | None = self._choose_saved([at for group in groups for at in group])
+
+        everything = sorted(at for group in groups for at in group)
+        self.whole = self._part(everything, list(self._tapes.saved))
+        single = len(groups) == 1
+        self.parts = [self.whole] if single else [self._part(g, self._used_by(g)) for g in groups]
+        for at, flag in flags.items():
+            self.flags[at] = len(self._outputs)
+            self._outputs.append(flag)
+        graph.block.set_results(self._outputs)
+        self.f = graph.copy()
+        propagate_requires_grad(self.f)
+        if any(node.blocks for node in graph.nodes):
+            optimize(self.f)
+
+    def _choose_saved(self, outputs: list[int]) -> _Draft:
+        """Plan for the gradients of the outputs, and so for those of the saved values."""
+        seeds = [self._outputs[at] for at in sorted(outputs)]
+        draft = self._sweep(seeds)
+        read = self._tapes.extend(draft.reverse)
+        self._active = values_requiring_grad(self._graph)
+        self._saved_need_more = not self._covers_own_gradients(read, draft.sweep)
+        count = -1
+        while self._saved_need_more and count != len(self._tapes.saved):
+            count = len(self._tapes.saved)
+            further = self._sweep([*seeds, *(v for v in self._tapes.saved if v in self._active)])
+            self._tapes.extend(further.reverse)
+            further.df.block.discard()
+            self._active = values_requiring_grad(self._graph)
+        return draft
+
+    def _covers_own_gradients(self, read: Iterable[Value], sweep: Sweep) -> bool:
+        """Whether gradients of the values that a sweep reads would need nothing else."""
+        known = set(read)
+        missed = {v.node for v in known if v.node and v in self._active and v not in sweep.reached}
+        return all(
+            not node.blocks
+            and not sweep.reached.isdisjoint(node.outputs)
+            and values_read(node, node.outputs, self._active) <= known
+            for node in missed
+        )
+
+    def _used_by(self, outputs: list[int]) -> list[Value]:
+        """The saved values that these outputs' backward reads, at any order."""
+        used: list[Value] = []
+        while True:
+            seeds = [
+                *(self._outputs[at] for at in outputs),
+                *(v for v in used if v in self._active),
+            ]
+            draft = self._sweep(seeds)
+            found = self._tapes.saved_for(draft.reverse)
+            draft.df.block.discard()
+            if len(found) == len(used) or not self._saved_need_more:
+                return found
+            used = found
+
+    def _slot(self, value: Value) -> int:
+        if value not in self._slots:
+            self._slots[value] = len(self._graph.inputs) + len(self._outputs)
+            self._outputs.append(value)
+        return self._slots[value]
+
+    def _part(self, outputs: list[int], saved: list[Value]) -> Part:
+        inputs = self._graph.inputs
+        in_order = sorted(saved, key=self._slot)
+        sizes = [self._graph.constant(s.size) for s in unbound_symbols(self._symbols, in_order)]
+        slots = sorted(map(self._slot, (*saved, *sizes)))
+        captured = [slot - len(inputs) for slot in slots if slot >= len(inputs)]
+        temporaries = [
+            at for at in captured if self._outputs[at] in self._active and at not in outputs
+        ]
+        reachable = upstream_of(self._outputs[at] for at in (*outputs, *temporaries))
+        return Part(
+            outputs,
+            [at for at in outputs if at in self._feeding],
+            [at for at, value in enumerate(inputs) if value in reachable and value in self._active],
+            [slot for slot in slots if slot < len(inputs)],
+            captured,
+            temporaries,
+        )
+
+    def _sweep(self, seeds: Sequence[Value], wanted: Collection[int] | None = None) -> _Draft:
+        df, inputs = Graph(self._graph.facts), self._graph.inputs
+        sweep, sums = Sweep(self._active), Cotangents(self._active)
+        nodes: list[Node] = nodes_between(seeds, self._active)
+        with Builder(df.block):
+            for seed in seeds:
+                sums.add(
+                    seed, Cotangent(df.block.add_parameter(seed.type.with_requires_grad(True)))
+                )
+            sweep.run(sorted(nodes, key=self._order.__getitem__), sums)
+            reached = [at for at, value in enumerate(inputs) if value in sums]
+            reached = [at for at in reached if wanted is None or at in wanted]
+            df.block.set_results(sums[inputs[at]].or_none() for at in reached)
+        erase_unused(df.nodes)
+        return _Draft(df, sweep, reached)
+
+    def captured_types(self, part: Part) -> list[Type]:
+        inputs = [self.f.inputs[at] for at in part.captured_inputs]
+        outputs = [self.f.outputs[at] for at in part.captured_outputs]
+        return [value.type for value in (*inputs, *outputs)]
+
+    def backward(
+        self, part: Part, defined: Sequence[int], wanted: Collection[int] | None = None
+    ) -> Backward:
+        """The backward of `part` when the outputs `defined` have vjps, for the `wanted` inputs."""
+        with self._lock, self._graph.facts.frozen():
+            draft = self._first
+            if draft and part is self.whole and list(defined) == part.outputs and wanted is None:
+                self._first = None
+            else:
+                draft = self._sweep([self._outputs[at] for at in defined], wanted)
+            df, given = draft.df, {}
+            captured = [self._graph.inputs[at] for at in part.captured_inputs]
+            for value in (*captured, *(self._outputs[at] for at in part.captured_outputs)):
+                if value.is_constant:
+                    df.block.add_parameter(size_type(value.literal))
+                else:
+                    kind = value.type
+                    if isinstance(kind, TensorType):
+                        kind = kind.with_requires_grad(value in self._active)
+                    given[value] = df.block.add_parameter(kind, value.name)
+            self._tapes.supply(draft.reverse, given)
+            eliminate_dead_code(df)
+            propagate_requires_grad(df)
+            optimize(df)
+            return Backward(df, draft.inputs)

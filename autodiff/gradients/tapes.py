@@ -1,0 +1,336 @@
+"""How the reverse pass gets the forward values that it reads: saved, taped or computed again.
+
+One minimum cut decides for all depths at once. A kept value leaves a loop as a stack and an arm
+as one more output of its branch, and is read back in the block that mirrors its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from autodiff.gradients import costs
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder
+from autodiff.ir.cloning import copy_node, look_up
+from autodiff.ir.graph import Block, Node, Value
+from autodiff.ir.ops.control import Loop
+from autodiff.ir.ops.registry import CONSTANT, PRODUCT, VIEW
+from autodiff.ir.sizes import Symbol
+from autodiff.ir.symbols import symbols_defined, symbols_used
+from autodiff.ir.terms import unsqueeze, zeros_like
+from autodiff.ir.types import ScalarType, TensorType, symbols_in
+from autodiff.passes.constants import nested_nodes
+from autodiff.passes.min_cut import NEVER, choose_recomputed
+
+_ZEROS = {torch.bool: False, torch.int64: 0, torch.float64: 0.0, torch.complex128: 0j}
+
+
+class Reverse(NamedTuple):
+    """What a sweep emitted, and the forward block that each of its blocks mirrors."""
+
+    nodes: Sequence[Node]
+    mirrors: dict[Block, Block]
+
+
+def _owner(block: Block) -> Node:
+    assert block.node is not None
+    return block.node
+
+
+def _existing_exit(block: Block, value: Value) -> Value | None:
+    node = _owner(block)
+    if node.op is ops.loop:
+        inner, outer = Loop(node).stacked, Loop(node).stacks
+    else:
+        inner, outer = block.results, node.outputs
+    return outer[inner.index(value)] if value in inner else None
+
+
+def _add_exit(block: Block, value: Value) -> Value:
+    node = _owner(block)
+    if node.op is ops.loop:
+        return Loop(node).add_stack(value)
+    for arm in node.blocks:
+        if arm is block:
+            arm.end.add_input(value)
+        elif isinstance(value.type, ScalarType):
+            arm.end.add_input(block.graph.constant(_ZEROS[value.dtype]))
+        else:
+            with Builder(arm, node.location):
+                arm.end.add_input(zeros_like(value))
+    return node.add_output(value.type)
+
+
+class Tapes:
+    """The forward values that are kept. It serves any number of reverse passes over one graph.
+
+    The values of `top` are kept in `saved`, and those in `free` cost nothing. With no `top`, the
+    reverse pass stands where it can read all but the values inside loops and branches.
+    """
+
+    def __init__(self, top: Block | None = None, free: Container[Value] = ()) -> None:
+        self.top, self.free = top, free
+        self.saved: dict[Value, None] = {}
+        self.exits: dict[Value, Value] = {}
+        # A carried value that is read from the stack of the previous steps' results.
+        self.lagging: dict[Value, Value] = {}
+        self.symbols: dict[Block, dict[Symbol, Value]] = {}
+        self._replayed: set[Node] = set()
+        self._needed: dict[Value, None] = {}
+
+    def is_distant(self, value: Value) -> bool:
+        """Whether this is a forward value that a reverse pass cannot simply name."""
+        block = value.block
+        return (block is self.top or block in self.symbols) and value.op is not CONSTANT
+
+    def extend(self, reverse: Reverse) -> list[Value]:
+        """Keep what `reverse` needs beyond what is kept already. Returns what it reads."""
+        nodes = nested_nodes(reverse.nodes)
+        blocks = [b for node in nodes for b in node.blocks if b in reverse.mirrors]
+        for block in blocks:
+            self._enter(reverse.mirrors[block])
+        read = [value for node in nodes for value in node.inputs if self.is_distant(value)]
+        replayed = [_owner(reverse.mirrors[block]) for block in blocks]
+        again = [v for node in replayed if node in self._replayed for v in node.operands()]
+        needed = dict.fromkeys([*read, *filter(self.is_distant, again)])
+        self._needed.update(needed)
+        stored = {
+            _viewed(value).node
+            for node in nodes
+            if PRODUCT in node.op.traits
+            for value in node.inputs
+        }
+        recomputed = choose_recomputed(
+            needed,
+            self._save_cost,
+            lambda node: (
+                0 if node in self._replayed else costs.recompute_cost(node, node in stored)
+            ),
+        )
+        self._keep_all(self._leaves(needed, recomputed))
+        return read
+
+    def supply(self, reverse: Reverse, given: dict[Value, Value] | None = None) -> None:
+        """Make `reverse` read only what is in its scope. `given` stands for the saved values."""
+        _Supplier(self, reverse.mirrors, dict(given or ())).rewire(reverse.nodes, self.top)
+
+    def saved_for(self, reverse: Reverse) -> list[Value]:
+        """Those of the saved values that `supply` would give to `reverse`."""
+        nodes = nested_nodes(reverse.nodes)
+        mirrored = [
+            reverse.mirrors[b] for node in nodes for b in node.blocks if b in reverse.mirrors
+        ]
+        pending = [value for node in nodes for value in node.inputs]
+        pending += [outer for block in mirrored for outer in self.symbols[block].values()]
+        seen: set[Value] = set()
+        while pending:
+            value = pending.pop()
+            if value not in seen and self.is_distant(value):
+                seen.add(value)
+                pending += self.sources(value)
+        return [value for value in self.saved if value in seen]
+
+    def sources(self, value: Value) -> Sequence[Value]:
+        """What a reverse pass makes `value` from."""
+        if value in self.saved or self._is_implied(value):
+            return ()
+        if value in self.exits:
+            return [self.exits[value]]
+        if value in self.lagging:
+            initial = _owner(value.block).inputs[value.block.parameters.index(value) + 1]
+            return [self.lagging[value], initial]
+        assert value.node is not None, f"{value} is needed, but was not kept"
+        return value.node.operands()
+
+    def _enter(self, block: Block) -> None:
+        """Note a mirrored block, after those that enclose it."""
+        if block in self.symbols:
+            return
+        node = _owner(block)
+        parent = node.block
+        assert parent is not None
+        if parent in self.symbols:
+            # Its tapes cannot be kept for every step round it, so it runs again to fill them.
+            varies = self.symbols[parent].keys() & symbols_used(node)
+            if varies or _tapes_only_carried(parent):
+                self._replayed.add(node)
+        defined = {symbol for inner in block.nodes for symbol in symbols_defined(inner)}
+        self.symbols[block] = {
+            symbol: self._exit(block, block.graph.constant(symbol.size))
+            for symbol in sorted(defined, key=lambda symbol: symbol.order)
+        }
+
+    def _is_implied(self, value: Value) -> bool:
+        if value.node is None:
+            return value.block is not self.top and value is value.block.parameters[0]
+        return value.op is ops.bind_size
+
+    def _is_kept(self, value: Value) -> bool:
+        return value in self.saved or value in self.exits or value in self.lagging
+
+    def _save_cost(self, value: Value) -> int:
+        if not self.is_distant(value) or self._is_implied(value) or self._is_kept(value):
+            return 0
+        block = value.block
+        if value.node in self._replayed:
+            return NEVER
+        if block is self.top:
+            return 0 if value in self.free else costs.save_cost(value)
+        if self._has_free_exit(value):
+            return 0
+        if not self.symbols[block].keys().isdisjoint(symbols_in(value.type)):
+            return NEVER
+        if value.node is not None and _tapes_only_carried(block):
+            return NEVER
+        return costs.save_cost(value)
+
+    def _has_free_exit(self, value: Value) -> bool:
+        outer = _existing_exit(value.block, value)
+        return outer is not None and (outer in self._needed or not self._save_cost(outer))
+
+    def _leaves(self, needed: Iterable[Value], recomputed: set[Node]) -> dict[Value, None]:
+        leaves: dict[Value, None] = {}
+        seen: set[Value] = set()
+        pending = list(needed)[::-1]
+        while pending:
+            value = pending.pop()
+            if value in seen or not self.is_distant(value) or self._is_implied(value):
+                continue
+            seen.add(value)
+            if value.node in recomputed and value.node and self._save_cost(value):
+                pending += value.node.operands()
+            elif self._save_cost(value) >= NEVER:
+                raise NotImplementedError(f"{value} can be neither saved nor computed again")
+            else:
+                leaves[value] = None
+        return leaves
+
+    def _keep_all(self, leaves: dict[Value, None]) -> None:
+        for value in leaves:
+            if not self._is_kept(value) and not self._lag(value, leaves):
+                self._keep(value)
+
+    def _lag(self, value: Value, leaves: Container[Value]) -> bool:
+        """Read a carried tensor off the tape of its next value, if that is kept anyway."""
+        block = value.block
+        if value.node is not None or block is self.top or not isinstance(value.type, TensorType):
+            return False
+        node, at = _owner(block), block.parameters.index(value)
+        initial, updated = node.inputs[at + 1], block.results[at]
+        if updated.node is None or updated.block is not block:
+            return False
+        if updated.node in self._replayed or _tapes_only_carried(block):
+            return False
+        if updated not in leaves and not self._has_free_exit(updated):
+            return False
+        self._keep(updated)
+        self.lagging[value] = self.exits[updated]
+        if initial not in self._needed:
+            self._keep(initial)
+        return True
+
+    def _keep(self, value: Value) -> None:
+        if not self.is_distant(value) or self._is_kept(value) or value.node in self._replayed:
+            return
+        if value.block is self.top:
+            self.saved[value] = None
+        else:
+            self.exits[value] = self._exit(value.block, value)
+
+    def _exit(self, block: Block, value: Value) -> Value:
+        outer = _existing_exit(block, value) or _add_exit(block, value)
+        self._keep(outer)
+        return outer
+
+
+def _tapes_only_carried(block: Block) -> bool:
+    return bool(_owner(block).attributes.get("recompute"))
+
+
+def _viewed(value: Value) -> Value:
+    while value.node is not None and VIEW in value.node.op.traits:
+        value = value.node.inputs[0]
+    return value
+
+
+class _Supplier:
+    """Rewrites one reverse pass. Each forward value is made just before its first use."""
+
+    def __init__(
+        self, tapes: Tapes, mirrors: dict[Block, Block], local: dict[Value, Value]
+    ) -> None:
+        self.tapes, self.mirrors, self.local = tapes, mirrors, local
+        self.cursors: dict[Block | None, Node] = {}
+
+    def rewire(self, nodes: Iterable[Node], forward: Block | None, moves: bool = True) -> None:
+        """`moves` is False in a block that mirrors none, where no forward value may be made."""
+        for node in nodes:
+            if moves:
+                self.cursors[forward] = node
+            for at, value in enumerate(node.inputs):
+                if (near := self._fetch(value, node)) is not value:
+                    node.set_input(at, near)
+            for block in node.blocks:
+                mirror = self.mirrors.get(block)
+                inner = [*block.nodes, block.end]
+                if mirror is not None:
+                    self._enter(block, mirror)
+                self.rewire(inner, mirror, moves=mirror is not None)
+
+    def _enter(self, block: Block, forward: Block) -> None:
+        self.local.update(zip(forward.parameters[:1], block.parameters, strict=False))
+        first = block.end.next
+        for symbol, outer in self.tapes.symbols[forward].items():
+            whole = self._fetch(outer, first)
+            with Builder(first):
+                ops.bind_size(self._read(forward, whole, number=True), size=symbol.size)
+
+    def _fetch(self, wanted: Value, user: Node) -> Value:
+        pending = [wanted]
+        while pending:
+            value = pending[-1]
+            if value in self.local or not self.tapes.is_distant(value):
+                pending.pop()
+                continue
+            sources = self.tapes.sources(value)
+            missing = [v for v in sources if v not in self.local and self.tapes.is_distant(v)]
+            pending += missing
+            if not missing:
+                self._make(value, sources)
+        assert user.block is not None
+        return look_up(wanted, self.local, user.block.graph)
+
+    def _make(self, value: Value, sources: Sequence[Value]) -> None:
+        block, tapes = value.block, self.tapes
+        cursor = self.cursors[block]
+        assert cursor.block is not None
+        graph = cursor.block.graph
+        if value in tapes.exits or value in tapes.lagging:
+            whole, *initial = (look_up(source, self.local, graph) for source in sources)
+            if initial:
+                with Builder(_owner(cursor.block)):
+                    whole = _entering_values(Loop(_owner(block)), whole, *initial)
+            with Builder(cursor):
+                self.local[value] = self._read(block, whole, isinstance(value.type, ScalarType))
+        elif value.node is not None and value.op is ops.bind_size:
+            self.local[value] = graph.constant(value.node.attributes["size"])
+        elif value.node is not None:
+            kept = {v: self.local[v] for v in value.node.outputs if v in self.local}
+            copy_node(value.node, cursor, self.local)
+            self.local.update(kept)
+
+    def _read(self, forward: Block, whole: Value, number: bool) -> Any:
+        if _owner(forward).op is not ops.loop:
+            return whole
+        row = ops.select(whole, 0, self.local[forward.parameters[0]])
+        return ops.item(row) if number else row
+
+
+def _entering_values(loop: Loop, results: Value, initial: Value) -> Value:
+    """The stack of what each step was given, from that of what each step returned."""
+    parts = [unsqueeze(initial, 0), results]
+    joined = ops.concat(*(parts[::-1] if loop.reverse else parts), dim=0)
+    return ops.window(joined, 0, int(loop.reverse), loop.trips)

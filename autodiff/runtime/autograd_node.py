@@ -1,0 +1,289 @@
+"""`f` and `df` as one node of torch's autograd graph.
+
+A small function spends most of its time here, so every choice is made once, ahead of the calls.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import _C, Tensor
+
+from autodiff.gradients.split import Part, Split
+from autodiff.ir.graph import Graph
+from autodiff.ir.types import TensorType
+from autodiff.runtime.anomaly import report_first_nan
+from autodiff.runtime.batched import is_batched, run_row_by_row
+from autodiff.runtime.executable import Executable
+from autodiff.runtime.interpreter import Interpreter
+
+Run: TypeAlias = Callable[..., Sequence[Any]]
+Picker: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
+
+_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, _C._set_grad_enabled
+_autocast_enabled, _anomaly_enabled = _C._is_any_autocast_enabled, torch.is_anomaly_enabled
+_has_storage = _C._has_storage
+
+
+def _picker(positions: Sequence[int]) -> Picker:
+    """Takes the items at these positions out of a tuple, as a tuple."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def _without_autocast(run: Run, *inputs: Any) -> Sequence[Any]:
+    """A graph's casts are spelled out in it."""
+    with _C._DisableAutocast():
+        return run(*inputs)
+
+
+def without_autograd(run: Run) -> Run:
+    def call(*inputs: Any) -> Sequence[Any]:
+        if _autocast_enabled():
+            return _without_autocast(call, *inputs)
+        if not _grad_enabled():
+            return run(*inputs)
+        try:
+            _set_grad_enabled(False)
+            return run(*inputs)
+        finally:
+            _set_grad_enabled(True)
+
+    return call
+
+
+def record(f: Run, nodes: Sequence[AutogradNode], real_outputs: int, plain: Run) -> Run:
+    """Runs `f` and attaches its outputs to the nodes; with gradients disabled, runs `plain`."""
+    first, *others = nodes
+    pick_edges = first.pick_edges
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        if not _grad_enabled():
+            return plain(*inputs)
+        if _autocast_enabled():
+            return _without_autocast(run, *inputs)
+        # The first node runs `f`, and leaves the inputs and outputs in this list.
+        call = [first, f, inputs]
+        _apply(call, *pick_edges(inputs))
+        values = call[2]
+        for node in others:
+            _apply([node, None, values], *node.pick_edges(inputs))
+        return values[len(inputs) : len(inputs) + real_outputs]
+
+    return run
+
+
+class AutogradNode:
+    """One part of a split graph: what its node saves, and a `Variant` for each kind of backward."""
+
+    def __init__(
+        self, split: Split, part: Part, name: str, compile_df: Callable[[Graph], Run]
+    ) -> None:
+        self.split, self.part, self.name, self.compile_df = split, part, name, compile_df
+        self.variants: dict[Any, Variant] = {}
+        offset = len(split.f.inputs)
+        captured = [*part.captured_inputs, *(offset + at for at in part.captured_outputs)]
+        is_tensor = [isinstance(kind, TensorType) for kind in split.captured_types(part)]
+        tensors = [slot for slot, tensor in zip(captured, is_tensor, strict=True) if tensor]
+        numbers = [slot for slot, tensor in zip(captured, is_tensor, strict=True) if not tensor]
+        stored = {slot: at for at, slot in enumerate([*tensors, *numbers])}
+        self.captured_order = [stored[slot] for slot in captured]
+        self.pick_edges = _picker(part.inputs)
+        self.pick_outputs = _picker([offset + at for at in part.vjps])
+        self.pick_tensors = _picker(tensors)
+        self.pick_numbers = _picker(numbers) if numbers else None
+
+        flagged = [at for at in part.outputs if at in split.flags]
+        self.flags = [(offset + at, offset + split.flags[at]) for at in flagged]
+        self.feeding = [(part.outputs.index(at), offset + at) for at in part.feeding]
+        # A tensor has one history, so a node that shares one with another gets an alias.
+        others = [other for other in split.parts if other is not part]
+        shared = {at for other in others for at in (*other.outputs, *other.captured_outputs)}
+        self.aliased = [offset + at for at in part.temporaries if at in shared]
+        self.is_plain = not (self.flags or self.feeding or self.aliased)
+
+    def prepare(self, ctx: Any, values: Sequence[Any]) -> Sequence[Any]:
+        """The part of forward that few nodes need."""
+        if self.feeding:
+            ctx.feeding = [(at, weakref.ref(values[slot])) for at, slot in self.feeding]
+        if self.flags:
+            ctx.mark_non_differentiable(
+                *(values[at] for at, flag in self.flags if not values[flag])
+            )
+        if self.aliased:
+            values = list(values)
+            for slot in self.aliased:
+                values[slot] = values[slot].detach()
+        return tuple(values)
+
+    def variant(self, missing: tuple[bool, ...], wanted: tuple[int, ...] | None = None) -> Variant:
+        key = missing if wanted is None else (missing, wanted)
+        if key not in self.variants:
+            self.variants[key] = Variant(self, missing, wanted)
+        return self.variants[key]
+
+
+class Variant:
+    """`df` for one set of defined vjps, and how the node's gradients pass in and out of it."""
+
+    def __init__(
+        self, node: AutogradNode, missing: Sequence[bool], wanted: Collection[int] | None
+    ) -> None:
+        part, self._compile_df = node.part, node.compile_df
+        self.defined = [at for at, absent in enumerate(missing) if not absent]
+        vjps = [part.vjps[at] for at in self.defined]
+        self.df, self.inputs = node.split.backward(part, vjps, wanted)
+        self.executable = Executable(self.df, None, f"{node.name}.backward")
+        self.run = self.executable.run
+        self.pick_arguments = _picker(
+            [*self.defined, *(len(missing) + at for at in node.captured_order)]
+        )
+        returned = {at: position for position, at in enumerate(self.inputs)}
+        self.pick_gradients = _picker(
+            [len(returned), *(returned.get(at, len(returned)) for at in part.inputs)]
+        )
+        self._differentiable: dict[tuple[bool, ...], Run] = {}
+        self._interpreter: Interpreter | None = None
+
+    def run_carefully(self, *arguments: Any) -> Sequence[Any]:
+        """For second derivatives, anomaly mode, and gradients that kernels cannot read."""
+        count = len(self.defined)
+        if any(map(is_batched, arguments[:count])):
+            return run_row_by_row(self.run_carefully, arguments[:count], arguments[count:])
+        grads = [_densified(grad) for grad in arguments[:count]]
+        arguments = *grads, *arguments[count:]
+        with _C._DisableAutocast():
+            if not all(map(_is_in_memory, grads)):
+                self._interpreter = self._interpreter or Interpreter(self.df)
+                return self._interpreter(*arguments)
+            results = (self._recording(arguments) if _grad_enabled() else self.run)(*arguments)
+            if _anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
+                report_first_nan(self.df, count, arguments, results)
+        return results
+
+    def _recording(self, arguments: Sequence[Any]) -> Run:
+        wanted = tuple(isinstance(item, Tensor) and item.requires_grad for item in arguments)
+        if wanted not in self._differentiable:
+            df = self.df.copy()
+            for value, requires_grad in zip(df.inputs, wanted, strict=True):
+                if isinstance(value.type, TensorType):
+                    value.type = value.type.with_requires_grad(requires_grad)
+            self._differentiable[wanted] = self._compile_df(df)
+        return self._differentiable[wanted]
+
+
+def _is_in_memory(grad: Tensor) -> bool:
+    return type(grad) in (Tensor, torch.nn.Parameter) and _has_storage(grad)
+
+
+def _densified(grad: Tensor) -> Tensor:
+    if grad.layout is not torch.strided:
+        return grad.to_dense()
+    return grad.clone() if grad._is_zerotensor() else grad.resolve_neg()
+
+
+class CompiledFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: list[Any], *edges: Tensor) -> Sequence[Any]:
+        node, f, values = call
+        if f is not None:
+            values = call[2] = (*values, *f(*values))
+        if not node.is_plain:
+            values = node.prepare(ctx, values)
+        ctx.node = node
+        ctx.materialize_grads = False
+        ctx.to_save = node.pick_tensors(values)
+        if node.pick_numbers is not None:
+            ctx.numbers = node.pick_numbers(values)
+        return node.pick_outputs(values)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Sequence[Any]:
+        node = ctx.node
+        careful = _grad_enabled() or _autocast_enabled() or _anomaly_enabled()
+        missing = []
+        for grad in grads:
+            missing.append(grad is None)
+            if grad is not None and (
+                type(grad) is not Tensor
+                or not _has_storage(grad)
+                or grad._is_zerotensor()
+                or grad.is_neg()
+            ):
+                careful = True
+        key = tuple(missing)
+        variant = node.variants.get(key)
+        if variant is None:
+            if all(key):
+                return (None,) * (len(node.part.inputs) + 1)
+            variant = node.variant(key)
+        if node.feeding:
+            _refuse_partial_gradients(ctx, key)
+        try:
+            saved = ctx.saved_tensors
+        except RuntimeError:
+            variant, saved = _what_is_still_needed(ctx, key)
+        run = variant.run_carefully if careful else variant.run
+        results = run(*variant.pick_arguments((*grads, *saved, *ctx.numbers)))
+        return variant.pick_gradients((*results, None))
+
+
+def _refuse_partial_gradients(ctx: Any, missing: tuple[bool, ...]) -> None:
+    """A hook sees only what comes from outside the node, which is not all if others have vjps."""
+    for at, reference in ctx.feeding:
+        output = reference()
+        if at in ctx.hooked or (output is not None and output.retains_grad):
+            if missing.count(False) > (not missing[at]):
+                raise RuntimeError(
+                    f"an output of the compiled function {ctx.node.name} has a hook or retains its "
+                    "gradient, but another output is computed from it, and that share of its "
+                    "gradient never leaves the compiled backward. Compute the later output "
+                    "outside the compiled function."
+                )
+
+
+def _what_is_still_needed(ctx: Any, missing: tuple[bool, ...]) -> tuple[Variant, list[Tensor]]:
+    """A saved tensor is gone or changed. As in eager, that matters only if this backward uses it."""
+    node = ctx.node
+    edges = zip(node.part.inputs, ctx.next_functions, strict=True)
+    variant = node.variant(missing, tuple(at for at, (edge, _) in edges if _is_wanted(edge)))
+    parameters = zip(node.captured_order, variant.df.inputs[len(variant.defined) :], strict=True)
+    used = {at for at, parameter in parameters if parameter.uses}
+    saved = ctx._raw_saved_tensors  # It raises if backward has freed them.
+    stale = [at for at, item in enumerate(saved) if not _is_intact(item)]
+    if not stale or not used.isdisjoint(stale):
+        return variant, ctx.saved_tensors
+    return variant, [item.data if at in stale else item.unpack() for at, item in enumerate(saved)]
+
+
+def _is_wanted(edge: Any) -> bool:
+    try:
+        return edge is not None and _C._will_engine_execute_node(edge)
+    except RuntimeError:  # It refuses to answer for a leaf that `autograd.grad` asked for.
+        return True
+
+
+def _is_intact(saved: Any) -> bool:
+    try:
+        saved.unpack()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _note_hook(ctx: Any, tensor: Tensor) -> None:
+    ctx.hooked = {*ctx.hooked, tensor.output_nr}
+    _C._FunctionBase._register_hook_dict(ctx, tensor)
+
+
+# Skip the Python wrappers that torch puts round both directions.
+_apply = super(torch.autograd.function._SingleLevelFunction, CompiledFunction).apply
+_context: Any = CompiledFunction._backward_cls
+_context.apply = CompiledFunction.backward
+_context._register_hook_dict = _note_hook
+_context.numbers = _context.hooked = ()
