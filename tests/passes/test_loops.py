@@ -3,7 +3,6 @@
 import functools
 
 import pytest
-import torch
 
 from autodiff.ir.errors import RunError
 from autodiff.passes.branches import flatten_small_branches
@@ -162,8 +161,11 @@ def test_a_loop_with_no_trips_sends_no_gradient():
 
 
 def test_a_product_that_no_step_needs_moves_after_the_loop():
-    lines = STEP + """%p = aten::mm(%next, %w); %q = prim::LogSoftmax(%p, {1});
+    lines = (
+        STEP
+        + """%p = aten::mm(%next, %w); %q = prim::LogSoftmax(%p, {1});
         %r = aten::sum(%q, {[0]}); %sum = aten::add(%acc, %r)"""
+    )
     graph = transform(recurrence(lines, total="3", stacked="%q"), sink_after_loops)
     assert body_kinds(graph) == ["select", "mul"]
 
@@ -179,7 +181,9 @@ def test_a_product_that_no_step_needs_moves_after_the_loop():
 def test_a_buffer_that_is_only_written_becomes_a_stack(total, write):
     lines = """%even = aten::mul(%t, {2}); %odd = aten::add(%even, {1});
         %ahead = aten::mul(%t, {3}); %back = aten::sub({13}, %ahead);"""
-    graph = transform(recurrence(f"{lines}{STEP}%sum = {write}", total=total), stack_written_buffers)
+    graph = transform(
+        recurrence(f"{lines}{STEP}%sum = {write}", total=total), stack_written_buffers
+    )
     assert body_kinds(graph) == ["select", "mul"]
 
 

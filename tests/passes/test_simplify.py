@@ -14,7 +14,9 @@ ZEROS = "%zeros = prim::Full({[4, 6]}, {0}, {float64}, {cpu});"
 
 
 def simplified(lines, *passes, **options):
-    return transform(f"{HEAD}{lines.replace(';', ' ')} return (%r)", *passes or [simplify], **options)
+    return transform(
+        f"{HEAD}{lines.replace(';', ' ')} return (%r)", *passes or [simplify], **options
+    )
 
 
 @pytest.mark.parametrize(
