@@ -1,0 +1,100 @@
+"""Torch's thread-wide switches: which of them a capture depends on, and which rule it out."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.utils._device
+from torch.autograd import forward_ad
+
+from autodiff.capture.tensors.guards import GuardCode
+from autodiff.capture.tensors.host import Unsupported
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+def autocast_dtypes() -> tuple[torch.dtype | None, ...]:
+    return tuple(map(autocast_dtype, _AUTOCAST_DEVICES))
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    enabled = device_type in _AUTOCAST_DEVICES and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
+
+
+def default_device() -> torch.device | None:
+    return torch.utils._device.CURRENT_DEVICE
+
+
+def _has_foreign_modes() -> bool:
+    """Whether a mode other than the default device's or fake tensors' wants to see each op."""
+    functions = torch.overrides._get_current_function_mode_stack()
+    fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return torch._C._len_torch_dispatch_stack() > (fake is not None) or not all(
+        isinstance(mode, torch.utils._device.DeviceContext) for mode in functions
+    )
+
+
+def _modes() -> tuple[bool, torch.device | None]:
+    return _has_foreign_modes(), default_device()
+
+
+class Ambient(NamedTuple):
+    grad: bool
+    inference: bool
+    dtype: torch.dtype
+    autocast: tuple[torch.dtype | None, ...]
+    device: torch.device | None
+
+    @staticmethod
+    def now() -> Ambient:
+        return Ambient(
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.get_default_dtype(),
+            autocast_dtypes(),
+            default_device(),
+        )
+
+    def guard(self, code: GuardCode) -> None:
+        """Add guards for this state. Raises `Unsupported` if a transform or a mode is active."""
+
+        def call(function: object) -> str:
+            return f"{code.name(function)}()"
+
+        code.add(f"{call(torch.is_grad_enabled)} is {self.grad}", "the grad mode changed")
+        if not self.grad:
+            inference = call(torch.is_inference_mode_enabled)
+            code.add(f"{inference} is {self.inference}", "the inference mode changed")
+        dtype = code.name(self.dtype)
+        code.add(f"{call(torch.get_default_dtype)} is {dtype}", "the default dtype changed")
+        if any(self.autocast):
+            autocast = f"{call(autocast_dtypes)} == {code.name(self.autocast)}"
+        else:
+            autocast = f"not {call(torch._C._is_any_autocast_enabled)}"
+        code.add(autocast, "the autocast state changed")
+
+        counts = torch._C._len_torch_function_stack, torch._C._len_torch_dispatch_stack
+        if any(count() for count in counts):
+            modes = f"{call(_modes)} == {code.name(_modes())}"
+        else:
+            modes = f"not ({call(counts[0])} or {call(counts[1])})"
+        code.add(modes, "the default device or a torch mode changed")
+
+        transforms = torch._C._are_functorch_transforms_active
+        obstacles = [
+            (call(transforms), transforms(), "a torch.func transform"),
+            (
+                f"{code.name(forward_ad)}._current_level >= 0",
+                forward_ad._current_level >= 0,
+                "forward-mode differentiation",
+            ),
+            (call(torch._C._is_tracing), torch._C._is_tracing(), "torch.jit.trace"),
+        ]
+        for test, active, what in obstacles:
+            code.add(test if active else f"not {test}", f"{what} began or ended")
+            if active:
+                raise Unsupported(f"it is called under {what}")
+        if _has_foreign_modes():
+            raise Unsupported("it is called under a torch function or dispatch mode")

@@ -1,0 +1,353 @@
+"""Capturing one call of a torch function: by its decomposition, its body, or as a foreign op."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+
+from autodiff.capture.tensors import autocast, foreign
+from autodiff.capture.tensors.ambient import default_device
+from autodiff.capture.tensors.arguments import fill, leaves_of, map_leaves, name_of
+from autodiff.capture.tensors.handlers import HANDLERS
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.layouts import Order, channels_order, format_order, pointwise_order
+from autodiff.capture.tensors.memory import View, allocate, check_overlap, own_value, stop_gradient
+from autodiff.capture.tensors.numbers import Number
+from autodiff.capture.tensors.proxy import Proxy
+from autodiff.capture.tensors.views import layout_after, steps_between
+from autodiff.ir import ops
+from autodiff.ir.builder import builder, facts
+from autodiff.ir.errors import ShapeError, UndecidableError
+from autodiff.ir.graph import Value
+from autodiff.ir.sizes import Expr
+from autodiff.ir.types import TensorType
+from autodiff.passes.decompose.table import BY_FUNCTION, Decomposition
+
+if TYPE_CHECKING:
+    from autodiff.capture.tensors.tracer import Tracer
+
+_NUMPY_NAMES = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "x": "input",
+    "a": "input",
+    "x1": "input",
+    "x2": "other",
+}
+_AUGMENTED = {f"__i{name}__": f"__{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
+_VIEWS_OF_EACH_ARGUMENT = (
+    "broadcast_tensors",
+    "meshgrid",
+    "atleast_1d",
+    "atleast_2d",
+    "atleast_3d",
+)
+_NEVER_COPIES = ("view", "view_as")
+
+
+def dispatch(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if handler := HANDLERS.get(function):
+        result = handler(tracer, *args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    if kwargs.get("out") is not None:
+        return _call_with_out(tracer, function, args, dict(kwargs))
+    if "requires_grad" in kwargs:
+        kwargs = dict(kwargs)
+        wanted = kwargs.pop("requires_grad")
+        result = dispatch(tracer, function, args, kwargs)
+        return HANDLERS[torch.Tensor.requires_grad_](tracer, result) if wanted else result
+
+    name = name_of(function)
+    tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    if not tensors:
+        if function not in BY_FUNCTION and not _makes_tensors(function, name):
+            return function(*map_leaves(_plain, args), **map_leaves(_plain, kwargs))
+        if kwargs.get("device") is None and default_device() is not None:
+            kwargs = {**kwargs, "device": default_device()}
+
+    entry, in_place = _look_up(function, name)
+    if entry is not None:
+        in_place = in_place or _flag(function, args, kwargs, "inplace")
+        result = _decompose(tracer, function, entry, args, kwargs, tensors, in_place)
+        if result is not NotImplemented:
+            return result
+    elif isinstance(function, types.FunctionType) and function not in tracer.bodies:
+        return _trace_body(tracer, function, args, kwargs)
+    if getattr(function, "__name__", "") in ("__get__", "__set__") and name not in ("real", "imag"):
+        if entry is None:
+            raise Unsupported(f"it uses the attribute `{name}` of a tensor")
+    return foreign.call(tracer, function, args, kwargs)
+
+
+def operand(tracer: Tracer, item: Any) -> Any:
+    """One leaf of a call's arguments, as a decomposition takes it."""
+    if isinstance(item, torch.Tensor):
+        value = tracer.view_of(item).read()
+        return value if torch.is_grad_enabled() else stop_gradient(value)
+    if isinstance(item, Number):
+        return tracer.numbers.argument(item)
+    if hasattr(type(item), "__array__"):
+        if item.ndim:
+            return operand(tracer, HANDLERS[torch.tensor](tracer, item, device="cpu"))
+        return item.item()
+    return item
+
+
+def operands(tracer: Tracer, name: str, leaves: list[Any]) -> list[Any]:
+    converted = [operand(tracer, leaf) for leaf in leaves]
+    if torch._C._is_any_autocast_enabled():
+        return autocast.cast_arguments(name, converted)
+    return converted
+
+
+def _plain(item: Any) -> Any:
+    return item.specialize() if isinstance(item, Number) else item
+
+
+def _makes_tensors(function: Any, name: str) -> bool:
+    if name in ("promote_types", "can_cast"):
+        return False
+    is_operator = isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return is_operator or name.startswith("sparse_") or hasattr(torch.ops.aten, name)
+
+
+@functools.cache
+def _look_up(function: Any, name: str) -> tuple[Decomposition | None, bool]:
+    """The function's entry, and whether that gives new contents for the first argument."""
+    in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
+    if function in BY_FUNCTION or not in_place:
+        return BY_FUNCTION.get(function), in_place
+    for space in (torch.Tensor, torch, F):
+        if getattr(space, name, None) is function or (space is torch.Tensor and name == "pow_"):
+            entry = BY_FUNCTION.get(getattr(space, _AUGMENTED.get(name, name[:-1]), None))
+            if entry is not None and entry.layout != "view":
+                return entry, True
+    return None, True
+
+
+def _flag(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> bool:
+    if name in kwargs or not isinstance(function, types.FunctionType):
+        return bool(kwargs.get(name))
+    code = function.__code__
+    return bool(dict(zip(code.co_varnames[: code.co_argcount], args, strict=False)).get(name))
+
+
+def _is_complex(item: Any) -> bool:
+    dtype = item.dtype if isinstance(item, Value) else item
+    return isinstance(item, complex) or (isinstance(dtype, torch.dtype) and dtype.is_complex)
+
+
+def _decompose(
+    tracer: Tracer,
+    function: Any,
+    entry: Decomposition,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    tensors: list[torch.Tensor],
+    in_place: bool,
+) -> Any:
+    if not isinstance(function, types.FunctionType):
+        kwargs = {_NUMPY_NAMES.get(key, key): item for key, item in kwargs.items()}
+    kwargs = {key: item for key, item in kwargs.items() if key != "out"}
+    views = [tracer.view_of(tensor) for tensor in tensors]
+    leaves = leaves_of((args, kwargs))
+    if entry.layout == "view":
+        views = [as_source(view) for view in views]
+        sources = iter(views)
+        leaves = [
+            next(sources).read() if isinstance(leaf, torch.Tensor) else operand(tracer, leaf)
+            for leaf in leaves
+        ]
+        if name_of(function) in ("H", "mH", "adjoint") and views[0].type.dtype.is_complex:
+            return NotImplemented
+    else:
+        leaves = operands(tracer, "" if in_place else name_of(function), leaves)
+        if any(map(_is_complex, leaves)):
+            return NotImplemented
+    positional, named = fill((args, kwargs), leaves)
+    try:
+        result = entry.emit(*positional, **named)
+    except (TypeError, UndecidableError):  # An overload, or a size, that the entry does not cover.
+        return NotImplemented
+    if result is NotImplemented:
+        return result
+    if entry.layout == "view":
+        viewed = _wrap_views(entry, views, result)
+        if entry.name == "__getitem__":
+            viewed._index = args[1]
+        return viewed
+    if in_place:
+        check_overlap(views[0], views[1:])
+        _store(tracer, views[0], result, entry.name)
+        return tensors[0]
+    if _returns_its_argument(entry, views, leaves, result, kwargs):
+        return tensors[0]
+
+    def wrap(item: Any) -> Any:
+        if isinstance(item, Expr):
+            return tracer.numbers.from_size(item)
+        if not isinstance(item, Value):
+            return item
+        if not isinstance(item.type, TensorType):
+            return tracer.numbers.from_value(item)
+        shared = any(item is other for other in seen)
+        seen.append(item)
+        order = _order(entry, item, views, kwargs.get("memory_format"))
+        return Proxy.of(allocate(ops.clone(item) if shared else item, order))
+
+    seen = list(leaves)
+    return map_leaves(wrap, result)
+
+
+def _returns_its_argument(
+    entry: Decomposition, views: list[View], leaves: list[Any], result: Any, kwargs: dict[str, Any]
+) -> bool:
+    if entry.layout != "cast" and "dropout" not in entry.name:
+        return False
+    if result is not leaves[0] or kwargs.get("copy"):
+        return False
+    wanted = kwargs.get("memory_format")
+    if wanted in (None, torch.preserve_format):
+        return True
+    return channels_order(result.rank, [views[0].layout]) == format_order(result.rank, wanted)
+
+
+def preserved_order(view: View, memory_format: Any) -> Order | None:
+    if memory_format in (None, torch.preserve_format):
+        return view.layout.order
+    return format_order(view.type.rank, memory_format)
+
+
+def _order(entry: Decomposition, result: Value, views: list[View], wanted: Any) -> Order | None:
+    rank = result.rank
+    if entry.layout in ("preserve", "cast") and views and views[0].type.rank == rank:
+        return preserved_order(views[0], wanted)
+    if wanted is not None:
+        return format_order(rank, wanted)
+    if entry.layout == "pointwise":
+        return pointwise_order(result.sizes, [view.layout for view in views])
+    if entry.layout == "channels":
+        return channels_order(rank, [view.layout for view in views])
+    if entry.layout == "columns" and rank >= 2:
+        return *range(rank - 2), rank - 1, rank - 2
+    return None
+
+
+# Views.
+
+
+def as_source(view: View) -> View:
+    if torch.is_grad_enabled() or not view.type.requires_grad:
+        return view
+    untaped = view.detached()
+    untaped.storage.untaped_view = True
+    return untaped
+
+
+def _wrap_views(entry: Decomposition, sources: list[View], result: Any) -> Any:
+    if isinstance(result, Value):
+        return Proxy.of(_view_or_copy(entry, sources[0], result))
+    separate = entry.name in _VIEWS_OF_EACH_ARGUMENT
+    views = [
+        _view_or_copy(entry, sources[at if separate else 0], value)
+        for at, value in enumerate(result)
+    ]
+    for view in views:
+        view.one_of_many |= entry.name in ("unbind", "split", "split_with_sizes", "chunk")
+    return tuple(map(Proxy.of, views))
+
+
+def _view_or_copy(entry: Decomposition, source: View, value: Value) -> View:
+    steps = steps_between(source.read(), value)
+    if steps is None:
+        return allocate(value)
+    layout: Any = source.layout
+    for step in steps:
+        layout = layout_after(layout, step)
+        if layout is None:
+            if entry.name in _NEVER_COPIES:
+                raise ShapeError("the view's sizes do not fit the tensor's strides; use `reshape`")
+            return allocate(ops.clone(value))
+    return source.derive(steps, value if steps else own_value(value), layout)
+
+
+def rebind(x: torch.Tensor, view: View, what: str) -> torch.Tensor:
+    """Make `x` stand for `view` from now on."""
+    if not isinstance(x, Proxy) or x._block is not builder().block:
+        raise Unsupported(f"`{what}` changes a tensor that was made outside the function or loop")
+    x._view, x._index = view, Proxy._index
+    return x
+
+
+# Writes.
+
+
+def overwrite(tracer: Tracer, view: View, new: Value) -> None:
+    tracer.memory.write(view, new, taped=torch.is_grad_enabled())
+
+
+def _store(tracer: Tracer, view: View, result: Value, name: str) -> None:
+    """Write an op's result to one of its arguments, with eager's checks."""
+    kind = view.type
+    if not torch.can_cast(result.dtype, kind.dtype):
+        raise ShapeError(f"the {result.dtype} result of {name} cannot be stored in {kind.dtype}")
+    if result.rank != kind.rank or result.device != kind.device:
+        raise ShapeError(f"the result of {name}, {result.type}, cannot be stored in {kind}")
+    for have, want in zip(result.sizes, kind.sizes, strict=True):
+        facts().require_equal(have, want, f"the sizes of the result of {name} and of its target")
+    overwrite(tracer, view, ops.to(result, kind.dtype))
+
+
+def _call_with_out(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    out = kwargs.pop("out")
+    targets = leaves_of(out)
+    tensors = [x for x in leaves_of((args, kwargs)) if isinstance(x, torch.Tensor)]
+    if torch.is_grad_enabled() and any(tracer.type_of(x).requires_grad for x in tensors + targets):
+        raise RuntimeError("functions with out= arguments do not support differentiation")
+    if not tensors:
+        kind = tracer.type_of(targets[0])
+        kwargs = {"dtype": kind.dtype, "device": kind.device, **kwargs}
+    with torch._C._DisableAutocast():
+        result = dispatch(tracer, function, args, kwargs)
+    entry = BY_FUNCTION.get(function)
+    for target, part in zip(targets, leaves_of(result), strict=True):
+        view, new = tracer.view_of(target), tracer.view_of(part)
+        if view.type.dtype != new.type.dtype and not (entry and entry.layout == "pointwise"):
+            raise Unsupported("the dtype of an `out=` tensor is not that of the result")
+        if facts().proves_equal(view.type.sizes, new.type.sizes):
+            check_overlap(view, [tracer.view_of(x) for x in tensors])
+            _store(tracer, view, new.read(), name_of(function))
+        elif 0 in view.type.sizes and view.type.dtype == new.type.dtype:
+            rebind(target, new, "out=")
+        else:
+            raise Unsupported("an `out=` tensor would be resized")
+    return fill(result, targets)
+
+
+# Functions of torch that are written in Python.
+
+
+def _trace_body(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tracer.bodies.append(function)
+    try:
+        with tracer.resumed():
+            return _without_dispatch(function)(*args, **kwargs)
+    finally:
+        tracer.bodies.pop()
+
+
+@functools.cache
+def _without_dispatch(function: types.FunctionType) -> types.FunctionType:
+    """A copy of the function that runs its body, where the original would hand us the call."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = {**function.__globals__, **dict.fromkeys(checks, lambda *_: False)}
+    copy = types.FunctionType(
+        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

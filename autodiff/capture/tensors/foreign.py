@@ -1,0 +1,282 @@
+"""Capturing a torch function that has no decomposition, as a node that calls it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autodiff.capture.tensors import calls, probes
+from autodiff.capture.tensors.arguments import fill, leaves_of, name_of
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.layouts import Layout, estimate
+from autodiff.capture.tensors.memory import View, allocate, stop_gradient
+from autodiff.capture.tensors.pinning import pin
+from autodiff.capture.tensors.probes import FILLINGS, Probe, Specimen, evaluate
+from autodiff.capture.tensors.proxy import Proxy
+from autodiff.capture.tensors.torch_call import ANY_SIZE, BoundCall, TorchCall
+from autodiff.capture.tensors.views import Step
+from autodiff.ir import ops
+from autodiff.ir.builder import builder, facts
+from autodiff.ir.draws import fresh_key
+from autodiff.ir.graph import Value
+from autodiff.ir.sizes import Expr, Size, Symbol, symbols_of
+from autodiff.ir.types import BOOL, CPU, TensorType, Type, type_of
+from autodiff.passes.decompose.casts import _resolve as resolve_device
+
+if TYPE_CHECKING:
+    from autodiff.capture.tensors.tracer import Tracer
+
+_SMALL = 1 << 16  # Elements. Below this, a real run is far quicker than loading the meta kernels.
+
+
+def call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _ForeignCall(tracer, function, args, kwargs).capture()
+
+
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, Value) and isinstance(item.type, TensorType)
+
+
+class _ForeignCall:
+    def __init__(self, tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.tracer, self.name = tracer, name_of(function)
+        given = leaves_of((args, kwargs))
+        leaves = calls.operands(tracer, self.name, given)
+        slots = tuple(at for at, leaf in enumerate(leaves) if isinstance(leaf, (Value, Expr)))
+        constants = [None if at in slots else leaf for at, leaf in enumerate(leaves)]
+        self.call = BoundCall(function, fill((args, kwargs), constants), slots)
+        self.given, self.inputs = [given[at] for at in slots], [leaves[at] for at in slots]
+        self.generators = [leaf for leaf in leaves if isinstance(leaf, torch.Generator)]
+        for leaf in constants:
+            if isinstance(leaf, torch.Generator) or (callable(leaf) and not isinstance(leaf, type)):
+                pin(tracer, leaf)
+        self.specimens = {
+            at: Specimen(item.type, self._layout(at))
+            for at, item in enumerate(self.inputs)
+            if _is_tensor(item)
+        }
+        devices = [s.kind.device for s in self.specimens.values() if s.kind.device != CPU]
+        self.device = next(iter(devices), CPU)
+        if kwargs.get("device") is not None:
+            self.device = resolve_device(kwargs["device"], self.device)
+        self.bound: dict[tuple[int, ...], Expr] = {}  # By the lengths that the probes gave.
+
+    def _layout(self, at: int) -> Layout:
+        if isinstance(self.given[at], torch.Tensor):
+            sizes, strides, _ = self.tracer.view_of(self.given[at]).layout
+        else:
+            sizes, strides, _ = Layout.dense(self.inputs[at].sizes)
+        return Layout(tuple(map(facts().resolve, sizes)), tuple(map(facts().resolve, strides)))
+
+    # Probing.
+
+    def _known_sizes(self) -> list[Size]:
+        """The sizes that an output's might be copied from."""
+        sizes = [size for s in self.specimens.values() for size in s.layout.sizes]
+        sizes += [item for item in self.inputs if isinstance(item, Expr)]
+        return sizes + [specimen.kind.numel for specimen in self.specimens.values()]
+
+    def _assignment(self, shifted: bool = False) -> dict[Symbol, int]:
+        strides = [stride for s in self.specimens.values() for stride in s.layout.strides]
+        symbols = sorted(symbols_of(*self._known_sizes(), *strides), key=lambda s: s.order)
+        return {s: estimate(s.size) + shifted * 2 * (at + 1) for at, s in enumerate(symbols)}
+
+    def _probe(self, values: dict[Symbol, int], filling: str) -> Probe:
+        def argument(at: int, item: Any) -> Any:
+            if at in self.specimens:
+                return probes.make_tensor(self.specimens[at], values, filling)
+            if isinstance(item, Expr):
+                return evaluate(item, values)
+            if self.given[at].is_backed:
+                return self.given[at].present
+            return self.given[at].python_type(
+                1.5 if filling == "varied" else 2 - (filling == "zeros")
+            )
+
+        def stand_in(leaf: Any) -> Any:
+            return torch.Generator() if isinstance(leaf, torch.Generator) else leaf
+
+        args, kwargs = fill(self.call.tree, list(map(stand_in, leaves_of(self.call.tree))))
+        if kwargs.get("device") is not None or (filling == "meta" and not self.specimens):
+            kwargs["device"] = "meta" if filling == "meta" else "cpu"
+        call = BoundCall(self.call.function, (args, kwargs), self.call.slots)
+        with self.tracer.outside(), torch._C._DisableAutocast(), torch.inference_mode(False):
+            return probes.run(call, [argument(at, item) for at, item in enumerate(self.inputs)])
+
+    def _first_probes(self) -> tuple[str, list[Probe]]:
+        """A filling that works, and its probe; then others, if sizes may depend on data."""
+        values = self._assignment()
+        elements = sum(estimate(specimen.kind.numel) for specimen in self.specimens.values())
+        builtin = getattr(self.call.function, "namespace", "aten") == "aten"
+        cheap = builtin and elements < _SMALL and (self.specimens or self.device == CPU)
+        varies = any(isinstance(x, Value) and x.type == type_of(0) for x in self.inputs)
+        found: dict[str, Probe] = {}
+        errors = []
+        for filling in (*FILLINGS, "meta") if cheap else ("meta", *FILLINGS):
+            if filling == "meta" and found:
+                continue
+            try:
+                found[filling] = self._probe(values, filling)
+            except Exception as error:
+                errors.append(error)
+                continue
+            if not (found[filling].reads_data or varies):
+                break
+        if not found:
+            raise errors[0]
+        return next(iter(found)), list(found.values())
+
+    def _shifted_probe(self, filling: str) -> Probe | None:
+        try:
+            return self._probe(self._assignment(shifted=True), filling)
+        except Exception:
+            return None
+
+    def _output_types(self, filling: str, runs: list[Probe]) -> list[Type | None]:
+        """None for an output that is a constant."""
+        ranks = {tuple(getattr(x, "ndim", None) for x in run.outputs) for run in runs}
+        if len(ranks) > 1:
+            raise Unsupported(f"the form of what {self.name} returns depends on data")
+        shifted = self._shifted_probe(filling) if self._assignment() else runs[0]
+        if shifted and tuple(getattr(x, "ndim", None) for x in shifted.outputs) not in ranks:
+            shifted = None
+        types: list[Type | None] = []
+        for at, output in enumerate(runs[0].outputs):
+            if not isinstance(output, torch.Tensor):
+                types.append(type_of(output) if isinstance(output, (int, float)) else None)
+                continue
+            if output.layout != torch.strided or output.is_quantized or output.is_nested:
+                raise Unsupported(f"{self.name} makes a sparse, nested or quantized tensor")
+            sizes = [
+                self._size(
+                    tuple(run.outputs[at].size(dim) for run in runs),
+                    shifted.outputs[at].size(dim) if shifted else None,
+                )
+                for dim in range(output.ndim)
+            ]
+            types.append(TensorType(tuple(sizes), output.dtype, self.device, output.requires_grad))
+        return types
+
+    def _size(self, lengths: tuple[int, ...], shifted: int | None) -> Size:
+        if len(set(lengths)) == 1:
+            if shifted == lengths[0]:
+                return shifted
+            here, there = self._assignment(), self._assignment(shifted=True)
+            gaps = [(size, lengths[0] - evaluate(size, here)) for size in self._known_sizes()]
+            for size, gap in sorted(gaps, key=lambda pair: abs(pair[1])):
+                if evaluate(size, there) + gap == shifted:
+                    return size + gap
+            if all(symbol.hint is not None for symbol in here):
+                self._specialize()
+                return lengths[0]
+        if self.tracer.is_in_loop(builder().block):
+            raise Unsupported(f"the size of what {self.name} returns may change from step to step")
+        return self.bound.setdefault(lengths, facts().fresh_symbol("u").size)
+
+    def _specialize(self) -> None:
+        for symbol in self._assignment():
+            facts().specialize(symbol.size)
+
+    # Emitting.
+
+    def _emit(self, call: TorchCall, inputs: Sequence[Any], types: Sequence[Type]) -> list[Value]:
+        sizes = [size for kind in types if isinstance(kind, TensorType) for size in kind.sizes]
+        binds = tuple(self.bound.values())
+        expected = tuple(ANY_SIZE if size in binds else size for size in sizes)
+        keys = [] if call.draws_on is None else [fresh_key(call.draws_on)]
+        taped = any(isinstance(item, Value) and item.type.requires_grad for item in inputs)
+        declared = [k.with_requires_grad(taped) if isinstance(k, TensorType) else k for k in types]
+        if self.generators and any(kind.requires_grad for kind in types):
+            raise Unsupported(f"{self.name} is differentiable, and draws from a torch.Generator")
+        node = builder().insert(
+            ops.python_call if self.generators else ops.foreign,
+            [*inputs, *keys, expected],
+            [*declared, *([BOOL] if self.generators else [])],
+            name=self.name,
+            function=_Drawing(call) if self.generators else call,
+            **({"binds": binds} if binds else {}),
+        )
+        return [
+            stop_gradient(value) if value.type.requires_grad and not kind.requires_grad else value
+            for value, kind in zip(node.outputs, types, strict=False)
+        ]
+
+    def capture(self) -> Any:
+        filling, runs = self._first_probes()
+        probe = runs[0]
+        types = self._output_types(filling, runs)
+        count = len(leaves_of(probe.result))
+        results, kept = probe.outputs[:count], []
+        for at, output in enumerate(probe.outputs):
+            if types[at] is None:
+                continue
+            source = self._aliased_input(probe, output) if at < count else None
+            if source is None:
+                kept.append(at)
+            elif output is probe.arguments[source]:
+                results[at] = self.given[source]
+            else:
+                results[at] = Proxy.of(self._view(source, at, output, types[at]))
+        if kept:
+            draws_on = self.device if probe.is_random and not self.generators else None
+            copied = {at: self.specimens[at].layout.order for at in probe.written}
+            call = TorchCall(self.call, copied, probe.written, tuple(kept), draws_on)
+            values = self._emit(call, self.inputs, [types[at] for at in kept])  # type: ignore[misc]
+            for at, value in zip(kept, values, strict=True):
+                if at >= count:
+                    self._write_back(probe, probe.written[at - count], value)
+                elif isinstance(output := probe.outputs[at], torch.Tensor):
+                    order = Layout(tuple(output.shape), output.stride()).order
+                    results[at] = Proxy.of(allocate(value, order))
+                else:
+                    results[at] = self.tracer.numbers.from_value(value)
+        return fill(probe.result, results)
+
+    def _aliased_input(self, probe: Probe, output: Any) -> int | None:
+        if not isinstance(output, torch.Tensor):
+            return None
+        return next(
+            (i for i in self.specimens if torch._C._is_alias_of(output, probe.arguments[i])), None
+        )
+
+    def _write_back(self, probe: Probe, at: int, new: Value) -> None:
+        view = self.tracer.view_of(self.given[at])
+        if not facts().proves_equal(new.sizes, view.type.sizes):
+            raise Unsupported(f"{self.name} changes the shape of its argument")
+        self.tracer.memory.write(view, new, torch.is_grad_enabled() and at not in probe.untaped)
+
+    def _view(self, source: int, at: int, output: torch.Tensor, kind: Any) -> View:
+        """A view that only torch can make. It follows writes to its base, but takes none."""
+        if len(self.specimens) > 1 or any(isinstance(x, Value) for x in self.inputs[1:]):
+            raise Unsupported(f"{self.name} makes a view that depends on data")
+        self._specialize()
+        base = calls.as_source(self.tracer.view_of(self.given[source]))
+        if "strided" in self.name:
+            offset_given = len(self.call.tree[0]) > 3 or "storage_offset" in self.call.tree[1]
+            whole = base.layout.is_dense(facts()) and not self.tracer.is_view(self.given[source])
+            if not whole or (offset_given and base.storage.is_external):
+                raise Unsupported(f"{self.name} may reach memory outside its argument")
+        numbers = [facts().specialize(size) for size in self.inputs[1:]]
+        call = TorchCall(self.call, {0: base.layout.order}, (), (at,), None)
+
+        def emit(x: Value) -> Value:
+            return self._emit(call, [x, *numbers], [kind])[0]
+
+        bound = self.call
+        step = Step(emit, lambda x: leaves_of(bound(x, *numbers))[at], (), kind.sizes)
+        return base.derive([step], emit(base.read()), Layout(kind.sizes, output.stride(), None))
+
+
+class _Drawing:
+    """A call that advances the user's generator, as the function of a `prim::PythonCall`."""
+
+    def __init__(self, call: TorchCall) -> None:
+        self._call = call
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return [*self._call(*inputs), False]
+
+    def __repr__(self) -> str:
+        return repr(self._call)

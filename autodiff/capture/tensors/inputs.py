@@ -1,0 +1,141 @@
+"""Real tensors become graph inputs, guarded by their metadata."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from autodiff.capture.tensors.guards import size_code
+from autodiff.capture.tensors.host import Source, Unsupported
+from autodiff.capture.tensors.layouts import Layout
+from autodiff.capture.tensors.memory import External, Storage, View
+from autodiff.ir.graph import Value
+from autodiff.ir.sizes import Size
+from autodiff.ir.types import TensorType, Type
+
+if TYPE_CHECKING:
+    from autodiff.capture.tensors.tracer import Tracer
+
+_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+
+
+class Inputs:
+    """The graph's inputs, and the code that yields each."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.code: dict[Value, str] = {}
+        self.storages: dict[int, Storage] = {}  # By the id of the real tensor.
+        self.storage_read_by: dict[Value, Storage] = {}
+        self.unreached: set[Storage] = set()  # Held by reference, for want of a path to them.
+
+    def add(self, kind: Type, code: str) -> Value:
+        parameter = self._tracer.graph.block.add_parameter(kind)
+        self.code[parameter] = code
+        return parameter
+
+    def view_of(self, tensor: torch.Tensor, source: Source | None = None) -> View:
+        if id(tensor) not in self.storages:
+            known = source or self._tracer.host.source_of(tensor)
+            source = known or Source(self._tracer.code.name(tensor), f"tensor {len(self.storages)}")
+            self._guard_kind(tensor, source)
+            layout = self._guard_layout(tensor, source)
+            kind = TensorType(layout.sizes, tensor.dtype, tensor.device, tensor.requires_grad)
+            parameter = self.add(kind, source.code)
+            if (name := source.path.rpartition(".")[2]).isidentifier():
+                parameter.name = name
+            storage = Storage(parameter, kind, layout, external=External(tensor, source, parameter))
+            self.storages[id(tensor)] = self.storage_read_by[parameter] = storage
+            if known is None:
+                self.unreached.add(storage)
+        return self.storages[id(tensor)].whole
+
+    def start_requiring_grad(self, storage: Storage) -> None:
+        """From here on the tensor is another input: the flag is set before the graph runs."""
+        external = storage.external
+        assert external is not None
+        code, kind = external.source.code, external.parameter.type.with_requires_grad(True)
+        self.code[external.parameter] = f"{code}.detach()"
+        storage.value = self.add(kind, f"{code}.requires_grad_()")
+        self.storage_read_by[storage.value] = storage
+        storage.external = external._replace(parameter=storage.value)
+
+    def _guard_kind(self, tensor: torch.Tensor, source: Source) -> None:
+        code, (name, path) = self._tracer.code, source
+        kind = type(tensor)
+        if kind in _PLAIN_CLASSES:
+            code.add(f"type({name}) in {code.name(_PLAIN_CLASSES)}", f"the class of {path} changed")
+        else:
+            code.add(f"type({name}) is {code.name(kind)}", f"the class of {path} changed")
+            if not _is_fake(tensor):
+                raise Unsupported(f"{path} is a {kind.__name__}, a subclass of Tensor")
+        if obstacle := _obstacle(tensor):
+            code.add(f"{code.name(_obstacle)}({name})", f"{path} is no longer {obstacle}")
+            raise Unsupported(f"{path} is {obstacle}")
+        code.add(f"{name}.dtype is {code.name(tensor.dtype)}", f"the dtype of {path} changed")
+        on_cpu = kind in _PLAIN_CLASSES and tensor.is_cpu
+        device = f"{name}.is_cpu" if on_cpu else f"{name}.device == {code.name(tensor.device)}"
+        code.add(device, f"the device of {path} changed")
+        if tensor.is_floating_point() or tensor.is_complex():
+            wanted = f"{'' if tensor.requires_grad else 'not '}{name}.requires_grad"
+            code.add(wanted, f"{path}.requires_grad changed")
+
+    def _guard_layout(self, tensor: torch.Tensor, source: Source) -> Layout:
+        code, (name, path) = self._tracer.code, source
+        reason = f"the shape of {path} changed"
+        sizes = self._lengths(f"{name}.shape", tensor.shape, (path, "size"), reason)
+        reason = f"the strides of {path} changed"
+        if tensor.is_contiguous():
+            code.add(f"{name}.is_contiguous()", reason)
+            return Layout.dense(sizes)
+        actual = Layout(tuple(tensor.shape), tensor.stride())
+        code.add(f"not {name}.is_neg()", reason)
+        if actual.strides == Layout.dense(actual.sizes, actual.order).strides:
+            layout = Layout.dense(sizes, actual.order)
+            code.add(f"{name}.stride() == {_tuple_code(layout.strides)}", reason)
+            return layout
+        strides = self._lengths(f"{name}.stride()", tensor.stride(), (path, "stride"), reason)
+        if not all(isinstance(stride, int) for stride in strides):
+            ranked = sorted(range(len(strides)), key=tensor.stride().__getitem__)
+            code.add(" <= ".join(size_code(strides[dim]) for dim in ranked), reason)
+        return Layout(sizes, strides)
+
+    def _lengths(
+        self, code: str, lengths: Sequence[int], key: tuple[str, str], reason: str
+    ) -> tuple[Size, ...]:
+        """Guard a tuple of ints. Those that have been seen to change become symbols."""
+        tracer, rank = self._tracer, len(lengths)
+        records = [tracer.history.observe((*key, rank, at), n) for at, n in enumerate(lengths)]
+        if all(record is None for record in records):
+            tracer.code.add(f"{code} == {tuple(lengths)}", reason)
+            return tuple(lengths)
+        variable = tracer.code.variable()
+        tracer.code.add(f"len({variable} := {code}) == {rank}", reason)
+        found: list[Size] = []
+        for at, (length, record) in enumerate(zip(lengths, records, strict=True)):
+            if record is None:
+                tracer.code.add(f"{variable}[{at}] == {length}", reason)
+                found.append(length)
+            else:
+                found.append(tracer.numbers.symbol(f"{variable}[{at}]", length, reason, record))
+        return tuple(found)
+
+
+def _tuple_code(sizes: Sequence[Size]) -> str:
+    return f"({''.join(f'{size_code(size)}, ' for size in sizes)})"
+
+
+def _is_fake(tensor: torch.Tensor) -> bool:
+    return type(tensor).__module__ == "torch._subclasses.fake_tensor"
+
+
+def _obstacle(tensor: torch.Tensor) -> str | None:
+    if tensor.is_nested:
+        return "nested"
+    if tensor.layout != torch.strided:
+        return f"in the layout {tensor.layout}"
+    if tensor.is_quantized:
+        return "quantized"
+    return "a negated view" if tensor.is_neg() else None

@@ -1,0 +1,190 @@
+"""Eager's strides, worked out from sizes alone. The IR has none, but aliasing depends on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from autodiff.ir.errors import ShapeError
+from autodiff.ir.facts import SizeFacts
+from autodiff.ir.sizes import Size, contiguous_strides, product, substitute, symbols_of
+
+Order = tuple[int, ...]
+"""Dimensions, from the outermost in memory to the innermost."""
+
+_CHANNELS_LAST = {
+    torch.channels_last: (0, 2, 3, 1),
+    torch.channels_last_3d: (0, 2, 3, 4, 1),
+}
+_TYPICAL_SIZE = 3
+
+
+def estimate(size: Size) -> int:
+    """The present value, with a typical one standing in for each size that depends on data."""
+    if isinstance(size, int):
+        return size
+    values = {s: _TYPICAL_SIZE if s.hint is None else s.hint for s in symbols_of(size)}
+    value = substitute(size, values)
+    assert isinstance(value, int)
+    return value
+
+
+class Layout(NamedTuple):
+    """`offset` counts from the storage's first element, and is None if only the run knows it."""
+
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size | None = 0
+
+    @staticmethod
+    def dense(sizes: Sequence[Size], order: Order | None = None) -> Layout:
+        if order is None:
+            return Layout(tuple(sizes), contiguous_strides(sizes))
+        by_dim = dict(zip(order, contiguous_strides(sizes[dim] for dim in order), strict=True))
+        return Layout(tuple(sizes), tuple(by_dim[dim] for dim in range(len(sizes))))
+
+    @property
+    def order(self) -> Order:
+        return _sort_dims(self.sizes, [self.strides])
+
+    @property
+    def overlaps_itself(self) -> bool:
+        pairs = zip(self.sizes, self.strides, strict=True)
+        return 0 not in self.sizes and any(size != 1 and stride == 0 for size, stride in pairs)
+
+    def follows(self, facts: SizeFacts, order: Order) -> bool:
+        """Whether the elements fill their memory, in this order."""
+        if 0 in self.sizes:
+            return True
+        expected: Size = 1
+        for dim in reversed(order):
+            if self.sizes[dim] != 1:
+                if not _same(facts, self.strides[dim], expected):
+                    return False
+                expected = expected * self.sizes[dim]
+        return True
+
+    def is_dense(self, facts: SizeFacts) -> bool:
+        return self.follows(facts, self.order)
+
+    def has_format(self, facts: SizeFacts, memory_format: torch.memory_format) -> bool:
+        rank = len(self.sizes)
+        order = _CHANNELS_LAST.get(memory_format, tuple(range(rank)))
+        return len(order) == rank and self.follows(facts, order)
+
+    def reshaped(self, facts: SizeFacts, sizes: Sequence[Size]) -> Layout | None:
+        """The same memory under other sizes, or None if that takes a copy."""
+        if 0 in self.sizes or not self.sizes:
+            return Layout(tuple(sizes), contiguous_strides(sizes), self.offset)
+        runs: list[tuple[Size, Size]] = []  # Evenly spaced elements, innermost first.
+        for size, stride in zip(reversed(self.sizes), reversed(self.strides), strict=True):
+            if runs and (size == 1 or _same(facts, stride, runs[-1][0] * runs[-1][1])):
+                runs[-1] = runs[-1][0] * size, runs[-1][1]
+            elif runs and runs[-1][0] == 1:
+                runs[-1] = size, stride
+            else:
+                runs.append((size, stride))
+        strides: list[Size] = []
+        waiting = list(sizes)
+        for at, (count, stride) in enumerate(runs):
+            taken: Size = 1
+            last = at == len(runs) - 1
+            while waiting and (last or waiting[-1] == 1 or estimate(taken) < estimate(count)):
+                strides.append(taken * stride)
+                taken = taken * waiting.pop()
+            if not last and not _same(facts, taken, count):
+                return None
+        return Layout(tuple(sizes), tuple(reversed(strides)), self.offset)
+
+    def with_unit_dims(self, sizes: Sequence[Size]) -> Layout:
+        """As `squeeze` and `unsqueeze` leave it: the other dimensions keep their strides."""
+        pairs = list(zip(self.sizes, self.strides, strict=True))
+        if len(sizes) < len(pairs):
+            kept = []
+            for size in sizes:
+                while pairs[0][0] != size:
+                    pairs.pop(0)
+                kept.append(pairs.pop(0)[1])
+            return Layout(tuple(sizes), tuple(kept), self.offset)
+        at = next((dim for dim, pair in enumerate(pairs) if pair[0] != sizes[dim]), len(pairs))
+        added = product(pairs[at]) if at < len(pairs) else 1
+        return Layout(tuple(sizes), (*self.strides[:at], added, *self.strides[at:]), self.offset)
+
+
+def _same(facts: SizeFacts, left: Size, right: Size) -> bool:
+    if left == right:
+        return True
+    backed = all(symbol.hint is not None for symbol in symbols_of(left, right))
+    return facts.equal(left, right) if backed else facts.proves_equal(left, right)
+
+
+def _sort_dims(sizes: Sequence[Size], all_strides: Sequence[Sequence[Size]]) -> Order:
+    """Eager's insertion sort: the first strides that tell two dimensions apart order them."""
+    lengths = [estimate(size) for size in sizes]
+    tables = [[estimate(stride) for stride in strides] for strides in all_strides]
+
+    def compare(inner: int, outer: int) -> int:
+        for strides in tables:
+            if strides[inner] and strides[outer]:
+                if strides[inner] != strides[outer]:
+                    return strides[inner] - strides[outer]
+                if lengths[inner] > lengths[outer]:
+                    return 1
+        return 0
+
+    dims = list(reversed(range(len(sizes))))
+    for start in range(1, len(dims)):
+        moving = start
+        for other in reversed(range(start)):
+            outcome = compare(dims[other], dims[moving])
+            if outcome > 0:
+                dims[other], dims[moving], moving = dims[moving], dims[other], other
+            elif outcome < 0:
+                break
+    return tuple(reversed(dims))
+
+
+def pointwise_order(sizes: Sequence[Size], operands: Sequence[Layout]) -> Order | None:
+    """The layout that eager gives the result of a pointwise op."""
+    rank = len(sizes)
+    operands = [operand for operand in operands if len(operand.sizes) <= rank]
+    if rank < 2 or all(x.strides == contiguous_strides(x.sizes) for x in operands):
+        return None
+    broadcast = []
+    for operand in operands:
+        lead = rank - len(operand.sizes)
+        triples = zip(operand.sizes, operand.strides, sizes[lead:], strict=True)
+        own = [0 if size == 1 and full != 1 else stride for size, stride, full in triples]
+        broadcast.append([0] * lead + own)
+    return _sort_dims(sizes, broadcast)
+
+
+def channels_order(rank: int, operands: Sequence[Layout]) -> Order | None:
+    """Channels last, if the strides of an operand of this rank suggest it."""
+    for order in _CHANNELS_LAST.values():
+        if len(order) == rank and any(_suggests(x, order) for x in operands):
+            return order
+    return None
+
+
+def _suggests(layout: Layout, order: Order) -> bool:
+    if len(layout.sizes) != len(order):
+        return False
+    sizes, strides = ([estimate(n) for n in items] for items in (layout.sizes, layout.strides))
+    least = strides[1]
+    if least == 0 or 0 in sizes:
+        return False
+    for dim in reversed(order):
+        if strides[dim] < least or (dim == 0 and least == strides[1]):
+            return False
+        least = strides[dim] * sizes[dim]
+    return True
+
+
+def format_order(rank: int, memory_format: torch.memory_format) -> Order | None:
+    order = _CHANNELS_LAST.get(memory_format)
+    if order is not None and len(order) != rank:
+        raise ShapeError(f"{memory_format} needs {len(order)} dimensions, not {rank}")
+    return order

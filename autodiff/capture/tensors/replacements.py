@@ -1,0 +1,78 @@
+"""Functions of torch that no mode can intercept, and that capture runs in another way."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+
+from autodiff.capture.tensors import transforms
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.ir.ops.rules import broadcast
+
+if TYPE_CHECKING:
+    from autodiff.capture.tensors.tracer import Tracer
+
+_CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "determinism_check", "debug")
+
+
+def _checkpoint(tracer: Tracer, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The compiler chooses what to recompute, so the function is simply called."""
+    reentrant = kwargs.get("use_reentrant") is not False
+    for option in (*_CHECKPOINT_OPTIONS, "context_fn", "early_stop"):
+        kwargs.pop(option, None)
+    taped = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
+    mark, recomputed = tracer.snapshot(), torch.is_grad_enabled()
+    with torch.set_grad_enabled(recomputed and (taped or not reentrant)):
+        result = tracer.host.call(function, *args, **kwargs)
+    if recomputed and tracer.written_since(mark):
+        raise Unsupported("a checkpointed function writes to a tensor, which eager does twice")
+    return result
+
+
+def _broadcast_shapes(tracer: Tracer, *shapes: Any) -> torch.Size:
+    numbers = tracer.numbers
+    with tracer.working():
+        listed = [shape if isinstance(shape, (tuple, list)) else [shape] for shape in shapes]
+        sizes = broadcast(tracer.graph.facts, [list(map(numbers.as_size, s)) for s in listed])
+        return torch.Size(map(numbers.from_size, sizes))
+
+
+def _refuse(what: str) -> Callable[..., None]:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise Unsupported(f"it uses {what}")
+
+    return refuse
+
+
+def _grad(tracer: Tracer, func: Any, argnums: Any = 0, has_aux: bool = False) -> Any:
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        found, value = transforms.grad_and_value(tracer, func, argnums, has_aux, *args, **kwargs)
+        return (found, value[1]) if has_aux else found
+
+    return gradient
+
+
+def _grad_and_value(tracer: Tracer, func: Any, argnums: Any = 0, has_aux: bool = False) -> Any:
+    return functools.partial(transforms.grad_and_value, tracer, func, argnums, has_aux)
+
+
+_REPLACEMENTS: dict[int, Callable[..., Any]] = {
+    id(torch.utils.checkpoint.checkpoint): _checkpoint,
+    id(torch.broadcast_shapes): _broadcast_shapes,
+    id(torch.func.grad): _grad,
+    id(torch.func.grad_and_value): _grad_and_value,
+    id(torch.func.vjp): transforms.vjp,
+    **{
+        id(getattr(torch.func, name)): _refuse(f"torch.func.{name}")
+        for name in ("vmap", "jvp", "jacrev", "jacfwd", "hessian", "linearize", "functionalize")
+    },
+}
+
+
+def find(tracer: Tracer, function: Any) -> Callable[..., Any] | None:
+    replacement = _REPLACEMENTS.get(id(function))
+    return None if replacement is None else functools.partial(replacement, tracer)

@@ -1,0 +1,226 @@
+"""The tracer: while it is entered, calls on tensors emit IR and compute nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from autodiff.capture.tensors import calls, custom_functions, replacements
+from autodiff.capture.tensors.ambient import Ambient
+from autodiff.capture.tensors.arithmetic import Numbers
+from autodiff.capture.tensors.guards import Guard, GuardCode, History, size_code
+from autodiff.capture.tensors.host import Host, Source, Unsupported
+from autodiff.capture.tensors.inputs import Inputs
+from autodiff.capture.tensors.layouts import Order
+from autodiff.capture.tensors.memory import Mark, Memory, Storage, View, allocate, open_blocks
+from autodiff.capture.tensors.numbers import Number
+from autodiff.capture.tensors.program import Program, finish
+from autodiff.capture.tensors.proxy import Proxy
+from autodiff.ir.builder import Builder, builder
+from autodiff.ir.facts import SizeFacts
+from autodiff.ir.graph import Block, Graph, Value
+from autodiff.ir.types import INT, TensorType, type_of
+from autodiff.passes.decompose.integers import run_time_integers
+from autodiff.passes.decompose.table import number_reader
+
+__all__ = ["History", "Program", "Tracer", "current_tracer"]
+
+_current: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+def current_tracer() -> Tracer | None:
+    """The tracer that the running code is being captured by, if any."""
+    return _current.get()
+
+
+class _Interceptor(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self.tracer.working():
+            return calls.dispatch(self.tracer, func, args, kwargs or {})
+
+
+class Tracer:
+    """Owns the graph of one capture. It emits with the current builder."""
+
+    def __init__(self, host: Host, history: History) -> None:
+        self.host, self.history = host, history
+        self.graph = Graph(SizeFacts(capturing=True))
+        self.code = GuardCode()
+        self.memory = Memory()
+        self.inputs = Inputs(self)
+        self.numbers = Numbers(self)
+        self.ambient = Ambient.now()
+        self.bodies: list[Any] = []  # The Python functions of torch that are being traced through.
+        self.made_leaves = False  # Whether the function called `requires_grad_` on its own tensors.
+        self._mode = _Interceptor(self)
+        self._exits = contextlib.ExitStack()
+        history.begin_capture()
+
+    def __enter__(self) -> Tracer:
+        self.ambient.guard(self.code)
+        enter = self._exits.enter_context
+        if torch._C._len_torch_dispatch_stack():
+            enter(_disable_current_modes())  # Constants must be real, also among fake tensors.
+        self._exits.callback(torch._C._set_grad_enabled, self.ambient.grad)
+        enter(_holding(_current, self))
+        enter(_holding(number_reader, self.numbers.read))
+        enter(_holding(run_time_integers, self.numbers))
+        enter(custom_functions.intercepted(current_tracer))
+        enter(Builder(self.graph.block))
+        enter(self._mode)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def suspended(self) -> Any:
+        """A context in which real tensors behave as they do outside capture."""
+        return torch._C.DisableTorchFunction()
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """The context of the compiler's own code, when the user's code has called it."""
+        with self.host.paused(), torch._C.DisableTorchFunction():
+            builder().location = self.host.location()
+            yield
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Inside `working`: calls on tensors are captured again."""
+        with torch._C._EnableTorchFunction(), self._mode:
+            yield
+
+    @contextlib.contextmanager
+    def outside(self) -> Iterator[None]:
+        """Inside `working`: torch runs for real, on tensors of the compiler's own."""
+        with _holding(_current, None):
+            yield
+
+    # Tensors and values.
+
+    def view_of(self, tensor: torch.Tensor) -> View:
+        if isinstance(tensor, Proxy):
+            if tensor._block.graph is not self.graph:
+                raise Unsupported("a tensor is left over from an earlier capture")
+            return tensor._view
+        with self.host.paused(), self.suspended():
+            return self.inputs.view_of(tensor)
+
+    def value_of(self, item: Any) -> Value:
+        """The present value of a tensor or a number."""
+        with self.working():
+            if isinstance(item, torch.Tensor):
+                return self.view_of(item).read()
+            return self.numbers.value_of(item)
+
+    def wrap(
+        self, value: Value, like: torch.Tensor | None = None, order: Order | None = None
+    ) -> Any:
+        """A number, or a tensor with memory of its own, laid out as `like` is or in `order`."""
+        with self.working():
+            if not isinstance(value.type, TensorType):
+                return self.numbers.from_value(value)
+            if like is not None and self.type_of(like).rank == value.rank:
+                order = self.order_of(like)
+            return Proxy.of(allocate(value, order))
+
+    def type_of(self, tensor: torch.Tensor) -> TensorType:
+        return self.view_of(tensor).type
+
+    def order_of(self, tensor: torch.Tensor) -> Order:
+        return self.view_of(tensor).layout.order
+
+    def storage_of(self, tensor: torch.Tensor) -> Storage:
+        """The same for all tensors that share memory."""
+        return self.view_of(tensor).storage.root
+
+    def is_view(self, tensor: torch.Tensor) -> bool:
+        view = self.view_of(tensor)
+        return view is not view.storage.root.whole
+
+    def length(self, tensor: torch.Tensor) -> Any:
+        sizes = self.type_of(tensor).sizes
+        if not sizes:
+            raise TypeError("len() of a 0-d tensor")
+        return self.numbers.from_size(sizes[0])
+
+    def truth(self, item: Any) -> bool | Value:
+        """`bool(item)`, as an IR value if only the run can tell."""
+        if not isinstance(item, (torch.Tensor, Number)):
+            return bool(item)
+        truth = self.numbers.apply(bool, item)
+        return truth if isinstance(truth, bool) else truth.value
+
+    def external_number(self, source: Source, value: float, dynamic: bool = False) -> Any:
+        """`value`, guarded; or a backed number, if it is `dynamic` or has been seen to change."""
+        with self.host.paused():
+            return self.numbers.external(source, value, dynamic)
+
+    def runtime_number(self, kind: type, code: str) -> Any:
+        """A number that `code` gives anew in each call. Nothing about it is guarded."""
+        return self.numbers.from_value(self.inputs.add(type_of(kind()), code))
+
+    def is_in_loop(self, block: Block) -> bool:
+        """Whether `block`, which is being written, is a loop's body or lies within one."""
+        blocks = list(open_blocks())
+        around = blocks[blocks.index(block) :] if block in blocks else blocks
+        return any(
+            b is not self.graph.block and b.parameters and b.parameters[0].type == INT
+            for b in around
+        )
+
+    # Writes, for loops and branches to carry.
+
+    def snapshot(self) -> Mark:
+        return self.memory.snapshot()
+
+    def written_since(self, mark: Mark) -> list[Storage]:
+        """The storages that existed at `mark`, and have been written since."""
+        return self.memory.written_since(mark)
+
+    def restore(self, mark: Mark) -> None:
+        self.memory.restore(mark)
+
+    def set_stored(self, storage: Storage, value: Value) -> None:
+        self.memory.set(storage, value)
+
+    # The result.
+
+    def replacement(self, function: Any) -> Callable[..., Any] | None:
+        """What to call in place of a function of torch that no mode can intercept."""
+        return replacements.find(self, function)
+
+    def guards(self) -> list[Guard]:
+        """All the guards so far. Their code uses the globals in `names`."""
+        on_sizes = [
+            Guard(f"{size_code(fact.size)} {fact.relation} 0", f"the sizes no longer give {fact}")
+            for fact in self.graph.facts.guards
+        ]
+        return [*self.code.guards, *on_sizes]
+
+    @property
+    def names(self) -> dict[str, Any]:
+        return self.code.names
+
+    def finish(self, leaves: Sequence[Any]) -> Program:
+        """End the graph. `leaves` are the tensors and numbers that outlive the call."""
+        with self.working():
+            return finish(self, leaves)
+
+
+@contextlib.contextmanager
+def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
