@@ -6,7 +6,7 @@ import torch
 
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder
-from autodiff.ir.graph import Graph, Value
+from autodiff.ir.graph import Block, Graph, Value
 from autodiff.ir.types import INT
 
 
@@ -16,7 +16,7 @@ def fresh_key(device: torch.device) -> Value:
     graph = builder().graph
     graph.draws += 1
     key = ops.fold_key(_seed(graph, device), graph.draws)
-    blocks = {}
+    blocks: dict[Block, None] = {}
     while level is not None and level.graph is graph:
         blocks[level.block] = None
         level = level.outer

@@ -1,4 +1,4 @@
-"""Attention over `(batch, heads, length, width)`, by torch's kernels that never hold the weights."""
+"""Attention over `(batch, heads, length, width)`, by kernels that never hold the weights."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ _INLINE_UPDATES = 1 << 15  # Elements that a loop writes over all its steps.
 def check_square(sizes: SizeFacts, a: TensorType) -> None:
     if a.rank < 2 or a.dtype not in (torch.float32, torch.float64):
         raise ShapeError(f"expected matrices of float32 or float64, but got {a}")
-    sizes.require_equal(*a.sizes[-2:], "the rows and columns of a square matrix")
+    sizes.require_equal(a.sizes[-2], a.sizes[-1], "the rows and columns of a square matrix")
 
 
 def _solution(sizes: SizeFacts, a: TensorType, b: TensorType, *flags: bool) -> TensorType:

@@ -38,7 +38,7 @@ class Sliding(NamedTuple):
     def span(self) -> Size:
         return (self.kernel - 1) * self.dilation + 1
 
-    def count(self, sizes: SizeFacts, length: Size) -> Size:
+    def windows(self, sizes: SizeFacts, length: Size) -> Size:
         """The number of windows. With `ceil_mode` the last may overhang, if it starts inside."""
         if min(self.stride, self.dilation) < 1 or self.padding < 0:
             raise ShapeError(
@@ -70,7 +70,7 @@ def slidings(*settings: Sequence[Size], ceil_mode: bool = False) -> list[Sliding
 
 def window_counts(sizes: SizeFacts, shape: Sequence[Size], slides: Sequence[Sliding]) -> list[Size]:
     lengths = shape[len(shape) - len(slides) :]
-    return [slide.count(sizes, length) for slide, length in zip(slides, lengths, strict=True)]
+    return [slide.windows(sizes, length) for slide, length in zip(slides, lengths, strict=True)]
 
 
 def patches(x: Value, slides: Sequence[Sliding]) -> Value:

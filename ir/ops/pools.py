@@ -143,7 +143,7 @@ def _expand_average_unpool(y: Value, size: Sequence[Size], *settings: Any) -> Va
 
 def _places_inside(slide: Sliding, length: Size, device: torch.device) -> Value:
     """Each window's elements. One in the padding becomes the nearest that is not."""
-    starts = terms.unsqueeze(slide.starts(slide.count(facts(), length), device), 1)
+    starts = terms.unsqueeze(slide.starts(slide.windows(facts(), length), device), 1)
     offsets = ops.iota(slide.kernel, device)
     if slide.padding or slide.ceil_mode:
         first, last = -starts, length - 1 - starts

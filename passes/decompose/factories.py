@@ -11,9 +11,10 @@ import torch
 from autodiff.ir import ops, terms
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
+from autodiff.ir.ops.composites import common_dtype, is_tensor_value
 from autodiff.ir.sizes import Size, size_max
-from autodiff.ir.types import TensorType, type_of
-from autodiff.passes.decompose.indexing import fill_where, is_tensor, spread
+from autodiff.ir.types import TensorType
+from autodiff.passes.decompose.indexing import fill_where, spread
 from autodiff.passes.decompose.integers import (
     as_int,
     as_size,
@@ -22,6 +23,7 @@ from autodiff.passes.decompose.integers import (
     lift,
     lower,
 )
+from autodiff.passes.decompose.operands import require_fits
 from autodiff.passes.decompose.table import decomposes
 
 
@@ -51,7 +53,8 @@ def requested(
     if layout not in (None, torch.strided) or pin_memory:
         return None
     if isinstance(like, Value):
-        like, device = like.dtype, like.device if device is None else device
+        device = like.device if device is None else device
+        like = like.dtype
     dtype = {float: torch.float64, int: torch.int64, bool: torch.bool}.get(dtype, dtype)
     return TensorType(as_sizes(sizes), dtype or like or torch.get_default_dtype(), _place(device))
 
@@ -82,26 +85,17 @@ register_factory("ones", lambda kind: terms.filled(kind, 1))
 
 def _natural_dtype(*numbers: Any) -> torch.dtype | None:
     """What torch infers from Python numbers; None for the default dtype."""
-    dtypes = {(x.type if isinstance(x, Value) else type_of(x)).dtype for x in numbers}  # type: ignore[union-attr]
+    dtypes = {common_dtype(number) for number in numbers}
     if dtypes <= {torch.bool, torch.int64}:
         return torch.int64 if torch.int64 in dtypes else torch.bool
     return None
 
 
 def _filled(kind: TensorType | None, value: Any) -> Any:
-    if kind is None or is_tensor(value) or isinstance(value, complex):
+    if kind is None or is_tensor_value(value) or isinstance(value, complex):
         return NotImplemented
-    if isinstance(value, (int, float)) and not _fits(value, kind.dtype):
-        return NotImplemented
+    require_fits(value, kind.dtype)
     return terms.filled(kind, value)
-
-
-def _fits(value: float, dtype: torch.dtype) -> bool:
-    if dtype == torch.bool or dtype.is_complex:
-        return True
-    if dtype.is_floating_point:
-        return not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
-    return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
 
 
 @decomposes("torch.full")
@@ -126,13 +120,9 @@ def scalar_tensor(s: Any, **options: Any) -> Any:
 
 @decomposes("torch.fill", "fill_", layout="preserve")
 def fill(input: Value, value: Any) -> Any:
-    if is_tensor(value) and value.rank:
+    if is_tensor_value(value) and value.rank:
         raise ShapeError(f"expected a value with no dimensions, but got {value.type}")
-    if (
-        not (is_tensor(value) or isinstance(value, Value))
-        and _filled(input.type, value) is NotImplemented
-    ):
-        return NotImplemented
+    require_fits(value, input.dtype)
     if not input.type.requires_grad:
         return spread(value, input.type)
     # What is overwritten gets a gradient of zeros, not None.
@@ -148,8 +138,8 @@ def zero(input: Value) -> Value:
 def arange(*bounds: Any, start: Any = None, end: Any = None, step: Any = 1, **options: Any) -> Any:
     if len(bounds) == 1 and end is None:
         bounds = 0, *bounds
-    start, end, step = *bounds, *(0 if start is None else start, end, step)[len(bounds) :]
-    start, end, step = (ops.item(x) if is_tensor(x) else x for x in (start, end, step))
+    bounds += (0 if start is None else start, end, step)[len(bounds) :]
+    start, end, step = (ops.item(x) if is_tensor_value(x) else x for x in bounds)
     natural = _natural_dtype(start, end, step, 0)
     if natural is not None:
         step, first = as_int(step), lift(start)
@@ -197,7 +187,7 @@ def _even_steps(start: Any, end: Any, kind: TensorType) -> Value:
 
 def _spacing_type(start: Any, end: Any, steps: Any, options: dict[str, Any]) -> TensorType | None:
     kind = requested([steps], **options)
-    plain = not any(is_tensor(x) or isinstance(x, complex) for x in (start, end))
+    plain = not any(is_tensor_value(x) or isinstance(x, complex) for x in (start, end))
     return kind if kind is not None and plain and kind.dtype.is_floating_point else None
 
 

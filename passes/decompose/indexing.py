@@ -11,6 +11,7 @@ from autodiff.ir import ops, terms
 from autodiff.ir.builder import facts
 from autodiff.ir.errors import DimensionError, ShapeError
 from autodiff.ir.graph import Value
+from autodiff.ir.ops.composites import is_tensor_value
 from autodiff.ir.ops.rules import broadcast, is_one, same_dtype
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size, product
@@ -20,13 +21,9 @@ from autodiff.passes.decompose.table import BY_PATH, decomposes
 from autodiff.passes.decompose.views import at_least
 
 
-def is_tensor(item: Any) -> bool:
-    return isinstance(item, Value) and isinstance(item.type, TensorType)
-
-
 def spread(value: Any, like: TensorType) -> Value:
     """A number or a tensor, cast and broadcast to the type `like`."""
-    if not is_tensor(value):
+    if not is_tensor_value(value):
         return terms.filled(like, value)
     if value.device != like.device:
         value = ops.to_device(value, like.device)
@@ -61,11 +58,6 @@ def checked(index: Value, length: Size, wraps: bool = False) -> Value:
     return index
 
 
-def _as_long(index: Value) -> Value:
-    """An empty index may have any dtype."""
-    return ops.to(index, torch.int64) if index.type.numel == 0 else index
-
-
 def coordinates(x: Value, dim: int, index: Value, wraps: bool = False) -> list[Value]:
     """An index for each dimension of `x`: `index` for `dim`, and its own position for the rest."""
     if index.rank != x.rank:
@@ -74,14 +66,16 @@ def coordinates(x: Value, dim: int, index: Value, wraps: bool = False) -> list[V
         if at != dim:
             message = f"the index {index.type} is larger than {x.type} in dimension {at}"
             facts().require_at_most(size, x.sizes[at], message)
-    index = checked(_as_long(index), x.sizes[dim], wraps)
+    index = checked(index, x.sizes[dim], wraps)
     return [index if at == dim else terms.positions(index, at) for at in range(x.rank)]
 
 
 @decomposes("gather")
 def gather(input: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Any:
-    if sparse_grad or index.type.numel == 0:
+    if sparse_grad:
         return NotImplemented
+    if index.type.numel == 0:  # Then its dtype and its other sizes do not matter.
+        return ops.gather(terms.flatten(input), ops.to(index, torch.int64))
     x = at_least(1, input)
     picked = ops.gather(x, *coordinates(x, as_dim(dim, x.rank), at_least(1, index)))
     return ops.reshape(picked, index.sizes)
@@ -117,7 +111,7 @@ def _scatter(write: Any, input: Value, dim: int, index: Value, source: Any) -> A
     if index.type.numel == 0:
         return NotImplemented
     x, index = at_least(1, input), at_least(1, index)
-    if is_tensor(source):
+    if is_tensor_value(source):
         source = at_least(1, source)
         for at, size in enumerate(index.sizes):
             source = ops.window(source, at, 0, size)
@@ -201,7 +195,7 @@ def index_fill(input: Value, dim: int, index: Value, value: Any) -> Value:
 
 
 def fill_where(x: Value, mask: Value, value: Any) -> Value:
-    if is_tensor(value) and value.rank:
+    if is_tensor_value(value) and value.rank:
         raise ShapeError(f"expected a value with no dimensions, but got {value.type}")
     return ops.where(mask, spread(value, x.type.with_sizes(())), x)
 

@@ -12,10 +12,10 @@ from autodiff.ir import ops, terms
 from autodiff.ir.builder import facts
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
+from autodiff.ir.ops.composites import is_tensor_value
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size
 from autodiff.passes.decompose import views
-from autodiff.passes.decompose.indexing import is_tensor
 from autodiff.passes.decompose.integers import (
     as_dim,
     as_int,
@@ -124,7 +124,7 @@ def tile(input: Value, *counts: Any, dims: Any = None) -> Value:
 def repeat_interleave(
     input: Value, repeats: Any = None, dim: int | None = None, *, output_size: Any = None
 ) -> Any:
-    if repeats is None or is_tensor(repeats):
+    if repeats is None or is_tensor_value(repeats):
         return NotImplemented
     x, along = (terms.flatten(input), 0) if dim is None else (input, dim_of(input, dim))
     result = repeat_along(x, [1] * x.rank, replace_at([1] * x.rank, along, as_size(repeats)))

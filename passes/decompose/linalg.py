@@ -18,7 +18,9 @@ from autodiff.ir.sizes import product
 from autodiff.ir.terms import matrix_transpose
 from autodiff.passes.decompose.integers import as_dims, as_int
 from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.views import unbind
 
+_NAMED: Any = torch.return_types  # Its stubs lack some of the tuples.
 _NOT_DEFINITE = "the matrix is not positive definite"
 _SINGULAR = "the matrix is singular"
 
@@ -49,11 +51,10 @@ def _solve_batches(
 
 @decomposes("linalg.cholesky_ex", layout="columns")
 def cholesky_ex(input: Value, *, upper: bool = False, check_errors: bool = False) -> Any:
-    if not check_errors:  # After a failure, torch returns LAPACK's unfinished work.
-        return NotImplemented
     factor, info = ops.cholesky(_flipped(input, upper))
-    _succeeded(info, _NOT_DEFINITE)
-    return torch.return_types.linalg_cholesky_ex((_flipped(factor, upper), info))
+    if check_errors:
+        _succeeded(info, _NOT_DEFINITE)
+    return _NAMED.linalg_cholesky_ex((_flipped(factor, upper), info))
 
 
 @decomposes("linalg.cholesky", "cholesky", layout="columns")
@@ -91,36 +92,40 @@ def triangular_solve(
         _flipped(A, transpose), input, upper=upper != transpose, unitriangular=unitriangular
     )
     copy = ops.expand(A, (*solution.sizes[:-2], *A.sizes[-2:]))
-    return torch.return_types.triangular_solve((solution, copy))
-
-
-def _solve_or_fail(a: Value, b: Value) -> Value:
-    solution, info = ops.solve(a, b)
-    _succeeded(info, _SINGULAR)
-    return solution
+    return _NAMED.triangular_solve((solution, copy))
 
 
 def _holds_vectors(a: Value, b: Value) -> bool:
     return b.rank == 1 or (b.rank == a.rank - 1 and all(map(facts().equal, a.sizes, b.sizes)))
 
 
-@decomposes("linalg.solve", layout="columns")
-def solve(A: Value, B: Value, *, left: bool = True) -> Any:
-    if not _holds_vectors(A, B):
-        return _solve_batches(_solve_or_fail, A, B, left)
-    if not left:
-        return NotImplemented
-    column = _solve_batches(_solve_or_fail, A, terms.unsqueeze(B, B.rank), left)
-    return terms.squeeze(column, column.rank - 1)
-
-
 @decomposes("linalg.solve_ex", layout="columns")
 def solve_ex(A: Value, B: Value, *, left: bool = True, check_errors: bool = False) -> Any:
-    solution = solve(A, B, left=left) if check_errors else NotImplemented
-    if solution is NotImplemented:
+    infos = []
+
+    def solver(a: Value, b: Value) -> Value:
+        solution, info = ops.solve(a, b)
+        infos.append(info)
         return solution
-    info = ops.full(A.sizes[:-2], 0, torch.int32, A.device)
-    return torch.return_types.linalg_solve_ex((solution, info))
+
+    if not _holds_vectors(A, B):
+        solution = _solve_batches(solver, A, B, left)
+    elif left:
+        column = _solve_batches(solver, A, terms.unsqueeze(B, B.rank), left)
+        solution = terms.squeeze(column, column.rank - 1)
+    else:
+        raise ShapeError("a system with the unknowns on the left takes no vectors")
+    (info,) = infos
+    if check_errors:
+        _succeeded(info, _SINGULAR)
+    if not facts().proves_equal(info.sizes, A.sizes[:-2]):  # Each matrix was solved many times.
+        info = ops.solve(A, A)[1]
+    return _NAMED.linalg_solve_ex((solution, info))
+
+
+@decomposes("linalg.solve", layout="columns")
+def solve(A: Value, B: Value, *, left: bool = True) -> Value:
+    return solve_ex(A, B, left=left, check_errors=True)[0]
 
 
 @decomposes("linalg.inv_ex", layout="columns")
@@ -128,7 +133,7 @@ def inv_ex(A: Value, *, check_errors: bool = False) -> Any:
     inverse, info = ops.inverse(A)
     if check_errors:
         _succeeded(info, _SINGULAR)
-    return torch.return_types.linalg_inv_ex((inverse, info))
+    return _NAMED.linalg_inv_ex((inverse, info))
 
 
 @decomposes("linalg.inv", layout="columns")
@@ -160,18 +165,39 @@ def tensorsolve(input: Value, other: Value, dims: Any = None) -> Value:
 
 @decomposes("linalg.slogdet")
 def linalg_slogdet(A: Value) -> Any:
-    return torch.return_types.linalg_slogdet(ops.slogdet(A))
+    return _NAMED.linalg_slogdet(ops.slogdet(A))
 
 
 @decomposes("slogdet")
 def slogdet(input: Value) -> Any:
-    return torch.return_types.slogdet(ops.slogdet(input))
+    return _NAMED.slogdet(ops.slogdet(input))
 
 
 @decomposes("logdet")
 def logdet(input: Value) -> Value:
     sign, magnitude = ops.slogdet(input)
     return ops.where(sign < 0, math.nan, magnitude)
+
+
+@decomposes("det", "linalg.det")
+def det(A: Value) -> Any:
+    """By cofactors, whose gradient also holds for a singular matrix. Torch keeps larger ones."""
+    check_square(facts(), A.type)
+    if A.sizes[-1] not in (1, 2, 3):
+        return NotImplemented
+
+    def minor(rows: list[list[Value]]) -> Value:
+        first, *rest = rows
+        if not rest:
+            return first[0]
+        total = first[0] * minor([row[1:] for row in rest])
+        for at in range(1, len(first)):
+            term = first[at] * minor([row[:at] + row[at + 1 :] for row in rest])
+            total = total - term if at % 2 else total + term
+        return total
+
+    wide = ops.to(A, torch.float64)  # The terms may cancel.
+    return ops.to(minor([list(unbind(row, -1)) for row in unbind(wide, -2)]), A.dtype)
 
 
 @decomposes("matrix_power", "linalg.matrix_power")

@@ -120,7 +120,10 @@ def cross(input: Value, other: Value, *, dim: int = -1) -> Value:
 
 @decomposes("cross")
 def cross_along(input: Value, other: Value, dim: int | None = None) -> Any:
-    return NotImplemented if dim is None else cross(input, other, dim=dim)
+    """With no `dim`, torch takes the first of size 3, and warns unless that is the last."""
+    if dim is None and (not input.rank or any(facts().equal(n, 3) for n in input.sizes[:-1])):
+        return NotImplemented
+    return cross(input, other, dim=-1 if dim is None else dim)
 
 
 def _add_scaled(input: Value, product: Value, beta: Any, alpha: Any) -> Any:

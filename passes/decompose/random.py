@@ -1,4 +1,4 @@
-"""Random draws, all made from `prim::Uniform` so that they fuse. Torch keeps those with a generator."""
+"""Random draws, all made from `prim::Uniform` so that they fuse."""
 
 from __future__ import annotations
 

@@ -92,7 +92,7 @@ def _pad_along(x: Value, dim: int, amounts: Sequence[Size], mode: str, value: An
     if mode in ("constant", "circular"):
         x, cut = ops.window(x, dim, cut[0], x.sizes[dim] - sum(cut)), [0, 0]
     if mode == "constant":
-        return terms.pad_with(x, dim, *added, value)
+        return terms.pad_with(x, dim, added[0], added[1], value)
     low, high = (
         [_margin(x, dim, n, mode, bool(side))] if n != 0 else [] for side, n in enumerate(added)
     )

@@ -144,7 +144,8 @@ def _register(name: str, cell: _Cell) -> None:
             _require_sizes(part, (layers * directions, xs.sizes[1], part.sizes[-1]), "the state")
         weights, finals = _group_weights(params, layers * directions, has_biases), []
         for layer in range(layers):
-            xs, outputs = dropout(xs, p, training) if layer else xs, []
+            xs = dropout(xs, p, training) if layer else xs
+            outputs: list[Value] = []
             for at in range(layer * directions, (layer + 1) * directions):
                 state = [ops.select(part, 0, at) for part in initial]
                 output, final = _sweep(cell, weights[at], xs, state, backwards=bool(outputs))

@@ -11,10 +11,12 @@ from autodiff.ir import ops, terms
 from autodiff.ir.builder import builder
 from autodiff.ir.errors import DimensionError
 from autodiff.ir.graph import Value
+from autodiff.ir.ops.composites import is_tensor_value
 from autodiff.ir.sizes import Expr
 from autodiff.passes.decompose import indexing
-from autodiff.passes.decompose.indexing import is_mask, is_tensor, spread
+from autodiff.passes.decompose.indexing import is_mask, spread
 from autodiff.passes.decompose.integers import checked_index, lift, lower, slice_window
+from autodiff.passes.decompose.operands import is_operand
 from autodiff.passes.decompose.table import decomposes
 from autodiff.passes.decompose.views import drop_leading_ones
 
@@ -38,7 +40,7 @@ def _is_number(item: Any) -> bool:
 
 def _index_tensor(item: Any, device: torch.device) -> Value | None:
     """A tensor for an item that indexes by tensor, or None for a kind that is left to torch."""
-    if is_tensor(item):
+    if is_tensor_value(item):
         return item if item.rank else None
     if not isinstance(item, (list, tuple, range)):
         return None
@@ -68,14 +70,14 @@ def _items(x: Value, index: Any) -> list[Any] | None:
 
 
 def _is_scalar(item: Any) -> bool:
-    return isinstance(item, Value) and not is_tensor(item)
+    return isinstance(item, Value) and not is_tensor_value(item)
 
 
 def _span(item: Any) -> int:
     """How many dimensions an item indexes."""
     if item is None or item is ...:
         return 0
-    return item.rank if is_tensor(item) and is_mask(item) else 1
+    return item.rank if is_tensor_value(item) and is_mask(item) else 1
 
 
 def _take(x: Value, dim: int, item: Any) -> tuple[Value, Callable[[Value], Value]]:
@@ -100,7 +102,7 @@ def _apply_views(x: Value, items: list[Any]) -> _Subscript:
         if item is ...:
             tensors += [None] * unnamed
             dim += unnamed
-        elif is_tensor(item) and item.rank:
+        elif is_tensor_value(item) and item.rank:
             tensors.append(item)
             dim += _span(item)
         else:
@@ -117,7 +119,7 @@ def _apply_views(x: Value, items: list[Any]) -> _Subscript:
 @decomposes("Tensor.__getitem__", layout="view")
 def subscript(x: Value, index: Any) -> Any:
     items = _items(x, index)
-    if items is None or any(is_tensor(item) and is_mask(item) for item in items):
+    if items is None or any(is_tensor_value(item) and is_mask(item) for item in items):
         return NotImplemented
     view, tensors, _ = _apply_views(x, items)
     return indexing.index(view, tensors) if tensors else view
@@ -126,22 +128,24 @@ def subscript(x: Value, index: Any) -> Any:
 def assign(x: Value, index: Any, value: Any) -> Any:
     """What `x` is after `x[index] = value`, or NotImplemented."""
     items = _items(x, index)
-    if items is None or not isinstance(value, (Value, Expr, int, float)):
+    if items is None or not is_operand(value):
         return NotImplemented
     view, tensors, write_backs = _apply_views(x, items)
     if not tensors:
-        new = spread(drop_leading_ones(value, view.rank) if is_tensor(value) else value, view.type)
-    elif is_tensor(value) and value.dtype != x.dtype:
+        new = spread(
+            drop_leading_ones(value, view.rank) if is_tensor_value(value) else value, view.type
+        )
+    elif is_tensor_value(value) and value.dtype != x.dtype:
         return NotImplemented
     else:
-        value = drop_leading_ones(value, 0) if is_tensor(value) else spread(value, _element(x))
+        value = (
+            drop_leading_ones(value, 0)
+            if is_tensor_value(value)
+            else spread(value, x.type.with_sizes(()))
+        )
         new = indexing.index_put(view, tensors, value)
         if new is NotImplemented:
             return new
     for write_back in reversed(write_backs):
         new = write_back(new)
     return new
-
-
-def _element(x: Value) -> Any:
-    return x.type.with_sizes(())

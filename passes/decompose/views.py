@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from autodiff.ir import ops, terms
 from autodiff.ir.builder import facts
@@ -204,6 +206,8 @@ def select(input: Value, dim: int, index: Any) -> Value:
 
 @decomposes("narrow", layout="view")
 def narrow(input: Value, dim: int, start: Any, length: Any) -> Value:
+    if isinstance(start, Value) and (start.rank or start.dtype == torch.bool):
+        raise ShapeError(f"expected an integer to start at, but got {start.type}")
     dim, length = dim_of(input, dim), as_size(length)
     first = wrap_index(lift(start), input.sizes[dim])
     assert_fits(first, first + length, input.sizes[dim])
@@ -330,7 +334,7 @@ def drop_leading_ones(x: Value, rank: int) -> Value:
     return x
 
 
-for _name, _emit in {
+_COPIES: dict[str, Callable[..., Any]] = {
     "view": reshape,
     "expand": expand,
     "permute": permute,
@@ -346,5 +350,6 @@ for _name, _emit in {
     "unbind": unbind,
     "split_with_sizes": split_with_sizes,
     "alias": lambda input: input,
-}.items():
+}
+for _name, _emit in _COPIES.items():
     decomposes(f"{_name}_copy")(_emit)

@@ -1,4 +1,4 @@
-"""Gradients of fused attention. Only second derivatives, and a trained bias, spell out the weights."""
+"""Gradients of fused attention. Only second derivatives and a trained bias need the weights."""
 
 from __future__ import annotations
 
