@@ -25,7 +25,7 @@ _BY_METHOD = {
 _BY_PYTHON_TYPE = {float: torch.float64, int: torch.int64, bool: torch.bool}
 
 
-def _resolve(device: Any, present: torch.device) -> torch.device:
+def resolve_device(device: Any, present: torch.device) -> torch.device:
     """The device that a tensor moved to `device` reports."""
     device = torch.device(device)
     if device.type in ("cpu", "meta"):
@@ -42,7 +42,7 @@ def convert(x: Value, dtype: Any = None, device: Any = None) -> Any:
     dtype = _BY_PYTHON_TYPE.get(dtype, dtype) or x.dtype
     if dtype != x.dtype and dtype not in _BY_METHOD.values():
         return NotImplemented
-    target = x.device if device is None else _resolve(device, x.device)
+    target = x.device if device is None else resolve_device(device, x.device)
     x = ops.to(x, dtype)
     return x if target == x.device else ops.to_device(x, target)
 

@@ -47,6 +47,7 @@ _ROOTS = {
     "F": torch.nn.functional,
     "linalg": torch.linalg,
     "special": torch.special,
+    "aten": torch.ops.aten,
 }
 _Emit = TypeVar("_Emit", bound=Callable[..., Any])
 
