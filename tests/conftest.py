@@ -1,11 +1,13 @@
 """Fixtures that every test may use."""
 
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
 EXPECT = Path(__file__).parent.parent / "expect"
+os.environ["AUTODIFF_VERIFY"] = "1"
 
 
 def pytest_addoption(parser):

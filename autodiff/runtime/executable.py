@@ -2,39 +2,135 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from autodiff.ir.graph import Graph
+from autodiff.ir import ops
+from autodiff.ir.graph import Block, Graph, Node
+from autodiff.ir.ops.registry import CONSTANT
+from autodiff.ir.types import CPU, ScalarType, TensorType
+from autodiff.kernels.support import device_of, has_native_form, kernels_enabled
+from autodiff.passes import stages
+from autodiff.passes.dce import eliminate_dead_code
+from autodiff.passes.fusion.fuse import fuse, has_kernel_types, is_free
+from autodiff.passes.fusion.grouping import group_nodes
+from autodiff.passes.in_place import update_in_place
+from autodiff.passes.pipeline import Pipeline
 from autodiff.runtime.interpreter import Interpreter
+from autodiff.runtime.layouts import Order, dense_strides
+
+Runner = Callable[..., Sequence[Any]]
+FUSE = Pipeline(
+    update_in_place,  # Before fusion, which must not move a read across a write.
+    eliminate_dead_code,  # Before fusion, or dead values become kernel outputs.
+    fuse,
+)
 
 
 class Executable:
-    """Takes the graph's inputs and returns its outputs. Call it with gradients disabled.
+    """`run` takes the graph's inputs and returns its outputs. Call it with gradients disabled.
 
-    No output shares memory with an input or with another output, and none is a view. Its layout
-    is in `output_orders`: dimensions from the outermost in memory to the innermost, or None for
-    contiguous. `graph` is the graph as it runs, fused.
+    No output shares memory with an input or with another output, and none is a view. Each is laid
+    out in its order. `graph` is the graph as it runs, fused.
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        output_orders: Sequence[Sequence[int] | None] | None = None,
-        name: str = "graph",
+        self, graph: Graph, output_orders: Sequence[Order] | None = None, name: str = "graph"
     ) -> None:
-        self.graph, self.name = graph, name
+        self.graph, self.name = graph.copy(), name
         self._orders = output_orders or [None] * len(graph.outputs)
-        self._interpreter = Interpreter(graph)
+        stages.lower(self.graph)
+        FUSE(self.graph)
 
-    def run(self, *inputs: Any) -> Sequence[Any]:
-        outputs = self._interpreter(*inputs)
-        for at, (output, order) in enumerate(zip(outputs, self._orders, strict=True)):
+    @functools.cached_property
+    def run(self) -> Runner:
+        if not kernels_enabled():
+            return _interpreted(self.graph, self._orders)
+        graph = self.graph
+        nodes = [node for node in graph.nodes if node.op is not CONSTANT]
+        devices = {_native_device(node) for node in nodes}
+        if len(devices) == 1 and None not in devices and _has_plain_signature(graph):
+            return _native(graph, self._orders, self.name, devices.pop())
+        graph = graph.copy()
+        _gather_native_calls(graph.block, self._orders, self.name)
+        return _interpreted(graph, self._orders)
+
+
+def _has_plain_signature(graph: Graph) -> bool:
+    values = *graph.inputs, *graph.outputs
+    plain = all(isinstance(value.type, (TensorType, ScalarType)) for value in values)
+    return plain and has_kernel_types(graph.block.end) and all(v.device == CPU for v in values)
+
+
+def _native_device(node: Node) -> torch.device | None:
+    return CPU if device_of(node) == CPU and has_native_form(node) else None
+
+
+def _native(graph: Graph, orders: Sequence[Order], name: str, device: Any) -> Runner:
+    from autodiff.runtime.native import NativeFunction  # It loads LLVM.
+
+    return NativeFunction(graph, orders, name, _interpreted(graph, orders)).run
+
+
+def _gather_native_calls(block: Block, orders: Sequence[Order] | None, name: str) -> None:
+    """Make each run of native nodes one call, for the interpreter to make."""
+
+    def label(node: Node) -> torch.device | None:
+        # A native call never writes to its inputs, so an update of one is the interpreter's.
+        writes_operand = node.op in (ops.overwrite, ops.overwrite_at) or (
+            ("updates" if node.op is ops.if_ else "reuses") in node.attributes
+        )
+        return None if writes_operand else _native_device(node)
+
+    for node in block.nodes:
+        for inner in node.blocks if label(node) is None else ():
+            _gather_native_calls(inner, None, name)
+    calls = group_nodes(block, label, is_free, ops.fusion_group)
+    order_of = dict(zip(block.results, orders or (), strict=False))
+    for at, call in enumerate(calls):
+        assert call.subgraph is not None
+        wanted = [order_of.get(output) for output in call.outputs]
+        call.attributes["runner"] = _native(call.subgraph, wanted, f"{name}.{at}", device_of(call))
+
+
+def _interpreted(graph: Graph, orders: Sequence[Order]) -> Runner:
+    interpreter = functools.cache(lambda: Interpreter(graph))
+    constants = [
+        node.attributes["value"]
+        for node in graph.nodes
+        if node.op is CONSTANT and not node.output.is_constant
+    ]
+
+    def run(*inputs: Any, symbols: Any = None) -> Sequence[Any]:
+        outputs = interpreter()(*inputs, symbols=symbols)
+        taken = {_storage_of(x) for x in (*inputs, *constants) if isinstance(x, torch.Tensor)}
+        for at, (output, order) in enumerate(zip(outputs, orders, strict=True)):
             if isinstance(output, torch.Tensor):
-                layout = tuple(order or range(output.dim()))
-                outputs[at] = torch.empty_permuted(
-                    output.shape, layout, dtype=output.dtype, device=output.device
-                ).copy_(output)
+                outputs[at] = _own(output, order, taken)
         return outputs
+
+    return run
+
+
+def _storage_of(tensor: torch.Tensor) -> int | None:
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else None
+
+
+def _own(tensor: torch.Tensor, order: Order, taken: set[int | None]) -> torch.Tensor:
+    """The tensor with memory to itself, in the given order."""
+    storage = _storage_of(tensor)
+    if storage is None or tensor.layout != torch.strided:
+        return tensor.clone()
+    strides: Any = dense_strides(tensor.shape, order)
+    dims = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    whole = tensor.untyped_storage().nbytes() == tensor.nbytes and not tensor.is_conj()
+    if storage in taken or not whole or any(n > 1 and old != new for n, old, new in dims):
+        fresh = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+        return fresh.copy_(tensor)
+    taken.add(storage)
+    if tensor.stride() != strides:
+        tensor = tensor.as_strided(tensor.shape, strides)
+    return tensor.detach() if tensor._is_view() else tensor

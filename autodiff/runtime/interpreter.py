@@ -151,10 +151,13 @@ class Interpreter:
         body, count = self._block(loop.body), len(loop.carried)
         stack_types = [stack.type for stack in loop.stacks]
         numbers = [isinstance(value.type, ScalarType) for value in loop.stacked]
-        reverse = loop.reverse
+        reverse, attributes = loop.reverse, loop.node.attributes
+        copied = set(attributes.get("updates", ())) - set(attributes.get("reuses", ()))
 
         def run(frame: Frame, args: list[Any]) -> Sequence[Any]:
             trips, go_on, *carried = args
+            for at in copied:  # The body writes to it.
+                carried[at] = carried[at].clone(memory_format=torch.contiguous_format)
             stacks = [
                 torch.empty([frame.size(s) for s in t.sizes], dtype=t.dtype, device=t.device)
                 for t in stack_types

@@ -1,0 +1,149 @@
+"""A whole program as one native function, `status = entry(addresses, table, arena)`.
+
+`addresses` holds the inputs and the outputs: a pointer for each tensor, a value for each number.
+`table` holds the first values of the slots, which the function copies to the arena's start. The
+temporaries lie after them, at offsets in the table, so one function serves all sizes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from autodiff.ir.sizes import Size, Symbol
+from autodiff.kernels.cpu import threads
+from autodiff.kernels.cpu.accumulators import THREAD_COUNT
+from autodiff.kernels.cpu.assembly import I64, PTR, VOID, Module, Reg, Variable
+from autodiff.kernels.cpu.emit_nest import Evaluator
+from autodiff.kernels.cpu.emit_task import Flow, TaskEmitter, private_bytes
+from autodiff.kernels.cpu.schedule import WORK_PER_THREAD, Task, schedule
+from autodiff.kernels.cpu.target import Target
+from autodiff.kernels.description import Axis, Buffer, Footprint, Program, own_reads, walk
+
+ENTRY = "entry"
+EMPTY, TENSOR, NUMBER = range(3)  # What the table holds for an input or an output.
+_STACK_BYTES = 512  # A temporary this small may live in registers.
+
+
+class EmittedProgram(Flow):
+    """`slot_of` numbers the buffers, symbols and failure messages. `lives` gives each temporary's
+    bytes, and the first and last steps that use it."""
+
+    def __init__(self, program: Program, target: Target, cores: int) -> None:
+        self.module = Module(target.features)
+        self.steps = schedule(program, target, cores)
+        self.slot_of: dict[Any, int] = {THREAD_COUNT: threads.THREADS}
+        self.slot_count = threads.RESERVED_SLOTS
+        self.lives: dict[Buffer, tuple[Size, int, int]] = {}
+        self.passed = [*program.inputs, *program.outputs]
+        self._tasks_using: dict[Buffer, int] = {}
+        self._step = 0
+        for step in walk(self.steps):
+            for buffer in _buffers_of(step):
+                self._tasks_using[buffer] = self._tasks_using.get(buffer, 0) + 1
+        for buffer in self.passed:
+            self.slot(buffer)
+            self._tasks_using[buffer] = 0
+        with self.module.function(ENTRY, I64, [PTR, PTR, PTR]) as code:
+            super().__init__(code, target, code.parameters[2], code.constant(I64, 0))
+            for self._step, step in enumerate(self.steps):
+                self.statements([step])
+            code.jump("failed")
+            code.label("failed")
+            code.ret(threads.read_slot(self.slots, threads.STATUS))
+            body, code.lines = code.lines, []
+            self._fill_slots(*code.parameters[:2])
+            code.lines += body
+
+    def slot(self, item: Any) -> int:
+        if item not in self.slot_of:
+            self.slot_of[item] = self.slot_count
+            self.slot_count += 1
+        return self.slot_of[item]
+
+    def _fill_slots(self, addresses: Reg, table: Reg) -> None:
+        """The table is the slots' values, then for each slot whether to add the arena's address."""
+        code, first = self.code, threads.RESERVED_SLOTS
+        arena = self.slots.convert("ptrtoint", "i64")
+        with code.loop(0, self.slot_count) as at:
+            base = threads.read_slot(table, at + self.slot_count) * arena
+            threads.write_slot(self.slots, at, threads.read_slot(table, at) + base)
+        missing = Variable(code.constant(I64, 0))
+        with code.loop(0, len(self.passed)) as at:
+            given, role = threads.read_slot(addresses, at), threads.read_slot(table, at + first)
+            own = threads.slot_address(addresses, at).convert("ptrtoint", "i64")
+            threads.write_slot(self.slots, at + first, role.eq(NUMBER).select(own, given))
+            missing.set((role.eq(TENSOR) & given.eq(0)).select(threads.NO_STORAGE, missing.get()))
+        threads.write_slot(self.slots, threads.STATUS, missing.get())
+        self.leave_if(missing.get().ne(0), "failed")
+
+    def pointer(self, buffer: Buffer) -> Reg:
+        self._extend_life(buffer, buffer.length * buffer.dtype.itemsize)
+        return threads.read_slot(self.slots, self.slot(buffer), PTR)
+
+    def symbol(self, symbol: Symbol) -> Reg:
+        return threads.read_slot(self.slots, self.slot(symbol))
+
+    def enter_step(self, index: Axis, value: Reg) -> None:
+        threads.write_slot(self.slots, self.slot(index), value)
+
+    def _extend_life(self, buffer: Buffer, size: Size) -> None:
+        if self._tasks_using.get(buffer) != 0:
+            first = self.lives[buffer][1] if buffer in self.lives else self._step
+            self.lives[buffer] = size, first, self._step
+
+    def statements(self, body: list[Any]) -> None:
+        for step in body:
+            if isinstance(step, Task):
+                self._call(step)
+            else:
+                self.control(step)
+
+    def _call(self, task: Task) -> None:
+        function, used = self._define(task)
+        for item in used:
+            if isinstance(item, Buffer):
+                shared = item.length * item.dtype.itemsize
+                own = item in task.private
+                self._extend_life(
+                    item, private_bytes(task, item) * THREAD_COUNT.size if own else shared
+                )
+        listed = ", ".join(f"i32 {self.slot(item)}" for item in used)
+        name = f"slots{len(self.module.definitions)}"
+        self.module.definitions[name] = f"@{name} = private constant [{len(used)} x i32] [{listed}]"
+        code, zero = self.code, self.thread
+        numbers = Reg(code, PTR, f"@{name}")
+        if task.rows is None:
+            code.call(VOID, function, self.slots, numbers, zero, zero, zero)
+            return
+        rows = Evaluator(self).size(task.rows)
+        # OpenMP rebuilds its pool when the team's size changes, so it is all threads or one.
+        available = self.symbol(THREAD_COUNT)
+        worth_it = task.work >= 2 * WORK_PER_THREAD or not isinstance(task.rows, int)
+        team = (rows > task.granule).select(available, 1) if worth_it else zero.like(1)
+        job = self.slots, numbers, rows, zero.like(task.granule), zero.like(task.tile)
+        threads.run_tiles(code, team, Reg(code, PTR, f"@{function}"), *job)
+
+    def _define(self, task: Task) -> tuple[str, list[Any]]:
+        on_stack = {
+            buffer
+            for buffer in _buffers_of(task)
+            if self._tasks_using[buffer] == 1
+            and (task.rows is None or task.private.get(buffer, 0) is None)
+            and isinstance(buffer.length, int)
+            and buffer.length * buffer.dtype.itemsize <= _STACK_BYTES
+        }
+        with self.module.function("task", VOID, threads.TASK_PARAMETERS, "noinline") as code:
+            emitter = TaskEmitter(code, self.target, task, on_stack)
+            emitter.emit()
+        text = self.module.definitions.pop("task")
+        name = f"task_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        self.module.definitions[name] = text.replace("@task(", f"@{name}(", 1)
+        return name, list(emitter.used)
+
+
+def _buffers_of(step: Any) -> set[Buffer]:
+    if isinstance(step, Task):
+        footprint = Footprint.of(*step.body)
+        return footprint.reads | footprint.writes
+    return {access.buffer for access in own_reads(step)}

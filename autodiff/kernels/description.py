@@ -1,0 +1,311 @@
+"""What a kernel computes, for any device: loop nests, products and control flow over buffers.
+
+Addresses are size expressions over the nests' axes, so views cost nothing. Sizes, strides and
+numbers may all be known only at run time.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from attrs import Factory, define
+
+from autodiff.ir.graph import constant_key
+from autodiff.ir.sizes import Size, Symbol, hint_of, substitute, symbols_of, terms_of
+
+_TYPICAL_SIZE = 64
+
+
+def estimate(size: Size) -> int:
+    """A likely value, for choices that affect speed alone."""
+    hint = hint_of(size)
+    if hint is None:
+        guess = substitute(size, {s: s.hint or _TYPICAL_SIZE for s in symbols_of(size)})
+        assert isinstance(guess, int)
+        return guess
+    return hint
+
+
+def common_factor(size: Size) -> int:
+    """The largest number that divides the size whatever its symbols are."""
+    return math.gcd(*terms_of(size).values())
+
+
+class Axis(Symbol):
+    """The index of a loop that runs over `range(extent)`."""
+
+    __slots__ = ("extent",)
+
+    def __init__(self, name: str, extent: Size) -> None:
+        super().__init__(name, 0, extent - 1)
+        self.extent = extent
+
+
+class Computed(Symbol):
+    """An index that comes from data. `value` clamps it, so no address can leave its buffer."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Scalar, high: Size) -> None:
+        super().__init__("index", 0, high)
+        self.value = value
+
+
+@define(eq=False)
+class Buffer:
+    dtype: torch.dtype
+    length: Size  # In elements. Unused for a program's inputs and outputs.
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    offset: Size
+
+
+class Strided(NamedTuple):
+    """Where a tensor's elements are."""
+
+    buffer: Buffer
+    offset: Size
+    strides: tuple[Size, ...]
+
+    def at(self, index: Sequence[Size]) -> Access:
+        steps = (i * stride for i, stride in zip(index, self.strides, strict=True))
+        return Access(self.buffer, sum(steps, self.offset))
+
+
+class Scalar:
+    """One element's computation. Equal computations are one object: make them with `scalar`.
+
+    `op` is `const`, `size` or `load`, whose `payload` is a number, a size or an access; `cast`;
+    `shift_right_unsigned`; or a pointwise op's name. The operands of an op have one dtype, but for
+    a `where`'s condition, and for numbers beside half-precision tensors, which are float32.
+    """
+
+    __slots__ = ("__weakref__", "args", "dtype", "op", "payload", "symbols")
+
+    def __init__(self, op: str, dtype: torch.dtype, args: tuple[Scalar, ...], payload: Any) -> None:
+        self.op, self.dtype, self.args, self.payload = op, dtype, args, payload
+        self.symbols: frozenset[Symbol] = free_symbols(self.size).union(*(a.symbols for a in args))
+
+    @property
+    def size(self) -> Size:
+        """The size expression that this evaluates, if any."""
+        return (
+            self.payload.offset if self.op == "load" else self.payload if self.op == "size" else 0
+        )
+
+
+_scalars: weakref.WeakValueDictionary[Any, Scalar] = weakref.WeakValueDictionary()
+
+
+def scalar(op: str, dtype: torch.dtype, *args: Scalar, payload: Any = None) -> Scalar:
+    key = op, dtype, tuple(map(id, args)), constant_key(payload) if op == "const" else payload
+    found = _scalars.get(key)
+    if found is None:
+        found = _scalars[key] = Scalar(op, dtype, args, payload)
+    return found
+
+
+def constant(number: Any, dtype: torch.dtype) -> Scalar:
+    return scalar("const", dtype, payload=number)
+
+
+def load(access: Access) -> Scalar:
+    return scalar("load", access.buffer.dtype, payload=access)
+
+
+def from_size(size: Size) -> Scalar:
+    if isinstance(size, int):
+        return constant(size, torch.int64)
+    return scalar("size", torch.int64, payload=size)
+
+
+def cast(value: Scalar, dtype: torch.dtype) -> Scalar:
+    return value if value.dtype == dtype else scalar("cast", dtype, value)
+
+
+def computed_in(size: Size) -> list[Computed]:
+    found = (symbol for symbol in symbols_of(size) if isinstance(symbol, Computed))
+    return sorted(found, key=lambda symbol: symbol.order)
+
+
+def free_symbols(size: Size) -> frozenset[Symbol]:
+    """The symbols that `size` depends on, through computed indices too."""
+    return symbols_of(size).union(*(index.value.symbols for index in computed_in(size)))
+
+
+def in_order(roots: Iterable[Scalar], into_indices: bool = True) -> list[Scalar]:
+    """Every scalar that `roots` need, each after its operands."""
+    ordered: list[Scalar] = []
+    seen: set[Scalar] = set()
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        item, expanded = stack.pop()
+        if expanded:
+            ordered.append(item)
+        elif item not in seen:
+            seen.add(item)
+            stack.append((item, True))
+            stack += [(arg, False) for arg in reversed(item.args)]
+            if into_indices and not item.args:
+                stack += [(index.value, False) for index in computed_in(item.size)]
+    return ordered
+
+
+def loads_in(roots: Iterable[Scalar]) -> list[Access]:
+    return [item.payload for item in in_order(roots) if item.op == "load"]
+
+
+@define(frozen=True)
+class Store:
+    """Writes `value` at each point of a nest.
+
+    With `combine` (`add`, `mul`, `maximum` or `minimum`), the points that share a target are
+    folded together, and with what the target held if the store `accumulates`. Stores with the same
+    `writer` never overlap.
+    """
+
+    target: Access
+    value: Scalar
+    combine: str | None = None
+    accumulates: bool = False
+    writer: object = None
+
+
+class Check(NamedTuple):
+    """Fails the run with `message` if `holds` is false at any point."""
+
+    holds: Scalar
+    message: str
+
+
+@define(eq=False)
+class Nest:
+    """One pass over `axes`, in any order. Every load sees memory as it was before the pass."""
+
+    axes: tuple[Axis, ...]
+    stores: list[Store]
+    checks: list[Check] = Factory(list)
+
+    @property
+    def roots(self) -> list[Scalar]:
+        indices = [i.value for store in self.stores for i in computed_in(store.target.offset)]
+        return [*(s.value for s in self.stores), *(c.holds for c in self.checks), *indices]
+
+    def scatters(self, store: Store) -> bool:
+        """Whether the data decide which points write to the same place."""
+        indices = computed_in(store.target.offset)
+        return store.accumulates or any(not i.value.symbols.isdisjoint(self.axes) for i in indices)
+
+
+@define(eq=False)
+class Product:
+    """`result[batch, row, column]` is the sum over `inner` of `left * right`.
+
+    All three addresses are linear in the axes. `result`'s columns are adjacent, and so are
+    `right`'s columns or its rows.
+    """
+
+    batch: Axis
+    row: Axis
+    column: Axis
+    inner: Axis
+    left: Access
+    right: Access
+    result: Access
+
+
+@define(eq=False)
+class Repeat:
+    """Runs `prologue`, then `body` for each `index` below `trips` while `condition` holds."""
+
+    index: Axis
+    trips: Scalar
+    reverse: bool
+    condition: Scalar | None
+    prologue: list[Any]
+    body: list[Any]
+
+
+@define(eq=False)
+class Branch:
+    condition: Scalar
+    then: list[Any]
+    otherwise: list[Any]
+
+
+Statement: TypeAlias = Nest | Product | Repeat | Branch
+
+
+@define(eq=False)
+class Program:
+    """An input that is a number is a buffer of one element."""
+
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    body: list[Statement]
+
+
+def bodies(statement: Any) -> list[list[Any]]:
+    if isinstance(statement, Repeat):
+        return [statement.prologue, statement.body]
+    return [statement.then, statement.otherwise] if isinstance(statement, Branch) else []
+
+
+def walk(statements: Iterable[Any]) -> Iterator[Any]:
+    for statement in statements:
+        yield statement
+        for body in bodies(statement):
+            yield from walk(body)
+
+
+def own_reads(statement: Statement) -> list[Access]:
+    """What the statement reads, apart from the statements inside it."""
+    if isinstance(statement, Nest):
+        return loads_in(statement.roots) + [s.target for s in statement.stores if s.accumulates]
+    if isinstance(statement, Product):
+        accesses = statement.left, statement.right, statement.result
+        indices = [index.value for access in accesses for index in computed_in(access.offset)]
+        return [statement.left, statement.right, *loads_in(indices)]
+    tests = [statement.condition, statement.trips if isinstance(statement, Repeat) else None]
+    return loads_in(test for test in tests if test is not None)
+
+
+def own_writes(statement: Statement) -> list[Access]:
+    if isinstance(statement, Nest):
+        return [store.target for store in statement.stores]
+    return [statement.result] if isinstance(statement, Product) else []
+
+
+class Footprint(NamedTuple):
+    """The buffers that some statements read and write."""
+
+    reads: set[Buffer]
+    writes: set[Buffer]
+
+    @staticmethod
+    def of(*statements: Statement) -> Footprint:
+        inner = list(walk(statements))
+        return Footprint(
+            {access.buffer for statement in inner for access in own_reads(statement)},
+            {access.buffer for statement in inner for access in own_writes(statement)},
+        )
+
+    def conflicts(self, other: Footprint) -> bool:
+        return not (
+            self.writes.isdisjoint(other.reads)
+            and self.writes.isdisjoint(other.writes)
+            and self.reads.isdisjoint(other.writes)
+        )
+
+    def touches(self, other: Footprint) -> bool:
+        return self.conflicts(other) or not self.reads.isdisjoint(other.reads)
+
+    def add(self, other: Footprint) -> None:
+        self.reads.update(other.reads)
+        self.writes.update(other.writes)

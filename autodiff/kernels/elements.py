@@ -1,0 +1,261 @@
+"""An IR value's element at a given index, as a scalar computation on stored buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from autodiff.ir import ops
+from autodiff.ir.facts import SizeFacts
+from autodiff.ir.graph import Node, Value
+from autodiff.ir.ops.random import GOLDEN, MIX_ROUNDS, fraction_bits
+from autodiff.ir.ops.rules import promote
+from autodiff.ir.sizes import Expr, Size, contiguous_strides, proves_nonnegative
+from autodiff.ir.types import ScalarType
+from autodiff.kernels.description import (
+    Computed,
+    Scalar,
+    Strided,
+    cast,
+    constant,
+    from_size,
+    load,
+    scalar,
+)
+
+Index = tuple[Size, ...]
+HALVES = (torch.float16, torch.bfloat16)
+_COMPARISONS = (ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge)
+_LONG = torch.int64
+
+
+class Elements:
+    """Values in `stored` are loaded; any other is computed in place from its node's inputs."""
+
+    def __init__(self, sizes: SizeFacts) -> None:
+        self.sizes = sizes
+        self.stored: dict[Value, Strided] = {}
+        self.same: dict[Value, Value] = {}  # Across the edge of a fusion group.
+        self.numbers: dict[Value, Size] = {}  # Loop indices.
+        self._known: dict[tuple[Value, Index], Scalar] = {}
+        self._clamped: dict[tuple[Scalar, Size], Computed] = {}
+
+    def resolve(self, value: Value) -> Value:
+        while value in self.same:
+            value = self.same[value]
+        return value
+
+    def at(self, value: Value, index: Index) -> Scalar:
+        value = self.resolve(value)
+        if value in self.stored:
+            if 0 in value.sizes:  # Only a failed assert lets anything ask.
+                return constant(0, value.dtype)
+            return load(self.stored[value].at(index))
+        if (value, index) not in self._known:
+            self._known[value, index] = self._compute(value, index)
+        return self._known[value, index]
+
+    def forget(self) -> None:
+        """Drop what was computed, after a value has moved to or from memory."""
+        self._known.clear()
+
+    def broadcast(self, value: Value, index: Index) -> Scalar:
+        aligned = zip(value.sizes, index[len(index) - value.rank :], strict=True)
+        return self.at(value, tuple(0 if self.is_one(size) else i for size, i in aligned))
+
+    def is_one(self, size: Size) -> bool:
+        return self.sizes.proves_equal(size, 1)
+
+    def position(self, value: Value, high: Size) -> Size:
+        """A run-time `int` as an index in `[0, high]`."""
+        size = self._as_size(value)
+        if size is not None and proves_nonnegative(size) and proves_nonnegative(high - size):
+            return size
+        if size is not None and value.is_constant:
+            return size  # Its shape rule checked it.
+        return self.clamp(self.at(value, ()), high)
+
+    def clamp(self, index: Scalar, high: Size) -> Size:
+        if index.op == "size" and proves_nonnegative(index.payload):
+            if proves_nonnegative(high - index.payload):
+                return index.payload
+        if (index, high) not in self._clamped:
+            below = scalar("minimum", _LONG, index, from_size(high))
+            self._clamped[index, high] = Computed(
+                scalar("maximum", _LONG, below, from_size(0)), high
+            )
+        return self._clamped[index, high].size
+
+    def _as_size(self, value: Value) -> Size | None:
+        value = self.resolve(value)
+        if value in self.numbers:
+            return self.numbers[value]
+        if value.is_constant:
+            return value.literal if type(value.literal) in (int, Expr) else None
+        if value.node is None or value in self.stored or value.type != ScalarType(_LONG):
+            return value.type.size if isinstance(value.type, ScalarType) else None
+        if value.op not in (ops.add, ops.sub, ops.mul, ops.neg, ops.floor_divide, ops.remainder):
+            return None
+        operands: list[Any] = [self._as_size(operand) for operand in value.node.inputs]
+        if any(operand is None for operand in operands):
+            return None
+        if value.op is ops.neg:
+            return -operands[0]
+        x, y, *alpha = operands
+        if alpha:
+            return x + y * alpha[0] if value.op is ops.add else x - y * alpha[0]
+        if value.op is ops.mul:
+            return x * y
+        if not proves_nonnegative(y - 1):
+            return None
+        if value.op is ops.floor_divide:
+            return x // y
+        return x % y
+
+    def _compute(self, value: Value, index: Index) -> Scalar:
+        if value in self.numbers:
+            return from_size(self.numbers[value])
+        if value.is_constant:
+            literal = value.literal
+            return (
+                from_size(literal) if isinstance(literal, Expr) else constant(literal, value.dtype)
+            )
+        node = value.node
+        assert node is not None, "a block's parameters are stored"
+        source = self.viewed(value, index)
+        if source is not None:
+            return self.at(node.inputs[0], source)
+        if node.op is ops.gather:
+            return self.at(node.inputs[0], self.gathered(node.inputs[0], node.inputs[1:], index))
+        if node.op is ops.full:
+            return cast(self.at(node.inputs[1], ()), value.dtype)
+        if node.op is ops.iota:
+            return from_size(index[0])
+        if node.op is ops.item:
+            return cast(self.at(node.inputs[0], (0,) * node.inputs[0].rank), value.dtype)
+        if node.op is ops.fold_key:
+            return _mix(*(cast(self.at(operand, ()), _LONG) for operand in node.inputs))
+        if node.op is ops.uniform:
+            counter = _flatten(index, value.sizes)
+            return _uniform(_mix(self.at(node.inputs[0], ()), from_size(counter)), value.dtype)
+        return self._pointwise(node, index)
+
+    def viewed(self, view: Value, index: Index) -> Index | None:
+        """The index into a view's first input; None if `view` is not a view."""
+        node = view.node
+        assert node is not None
+        base, *args = node.inputs
+        if node.op is ops.reshape:
+            return self._reshaped(index, view.sizes, base.sizes)
+        if node.op is ops.expand:
+            kept = zip(base.sizes, index[len(index) - base.rank :], strict=True)
+            return tuple(0 if self.is_one(size) else i for size, i in kept)
+        if node.op is ops.permute:
+            return tuple(index[args[0].literal.index(dim)] for dim in range(base.rank))
+        if node.op is ops.flip:
+            flipped = args[0].literal
+            return tuple(view.sizes[d] - 1 - i if d in flipped else i for d, i in enumerate(index))
+        if node.op is ops.select:
+            dim = args[0].literal
+            return *index[:dim], self.position(args[1], base.sizes[dim] - 1), *index[dim:]
+        if node.op is ops.unfold:
+            dim, _, step = node.args[1:]
+            return *index[:dim], index[dim] * step + index[-1], *index[dim + 1 : -1]
+        if node.op is ops.diagonal:
+            shift, first, second = node.args[1:]
+            along = {first: index[-1] + max(-shift, 0), second: index[-1] + max(shift, 0)}
+            others = iter(index)
+            return tuple(along[dim] if dim in along else next(others) for dim in range(base.rank))
+        if node.op is ops.window:
+            dim, length, step = args[0].literal, args[2].literal, args[3].literal
+            start = self.position(args[1], base.sizes[dim] - 1 - (length - 1) * step)
+        elif node.op is ops.constant_chunk:
+            dim, step = node.attributes["dim"], 1
+            start = view.sizes[dim] * node.outputs.index(view)
+        else:
+            return None
+        return *index[:dim], start + index[dim] * step, *index[dim + 1 :]
+
+    def gathered(self, table: Value, indices: Sequence[Value], index: Index) -> Index:
+        picked = len(index) - (table.rank - len(indices))
+        rows = (
+            self.clamp(self.broadcast(positions, index[:picked]), size - 1)
+            for positions, size in zip(indices, table.sizes, strict=False)
+        )
+        return *rows, *index[picked:]
+
+    def _reshaped(self, index: Index, new: Index, old: Index) -> Index:
+        if 0 in old:
+            return (0,) * len(old)
+        result: list[Size] = []
+        for new_dims, old_dims in self.matching_runs(new, old):
+            flat = _flatten(index[new_dims], new[new_dims])
+            above: Size = 0
+            for size, stride in zip(old[old_dims], contiguous_strides(old[old_dims]), strict=True):
+                quotient = above if self.is_one(size) else flat // stride
+                result.append(0 if self.is_one(size) else quotient - above * size)
+                above = quotient
+        return tuple(result)
+
+    def matching_runs(self, new: Index, old: Index) -> Iterator[tuple[slice, slice]]:
+        """Split two shapes into the shortest runs of dimensions with equal element counts."""
+        first_new = first_old = 0
+        count: Size = 1
+        for last_new, size in enumerate(new[:-1]):
+            count = count * size
+            other: Size = 1
+            for last_old in range(first_old, len(old)):
+                other = other * old[last_old]
+                if self.sizes.proves_equal(count, other):
+                    yield slice(first_new, last_new + 1), slice(first_old, last_old + 1)
+                    first_new, first_old, count = last_new + 1, last_old + 1, 1
+                    break
+        yield slice(first_new, None), slice(first_old, None)
+
+    def _pointwise(self, node: Node, index: Index) -> Scalar:
+        dtype = node.output.dtype
+        if node.op in (ops.to, ops.clone, ops.detach):
+            return cast(self.broadcast(node.inputs[0], index), dtype)
+        if node.op is ops.where:
+            condition, x, y = (self.broadcast(operand, index) for operand in node.inputs)
+            return scalar("where", dtype, condition, cast(x, dtype), cast(y, dtype))
+        operands = node.inputs
+        common = promote([x.type for x in operands]) if node.op in _COMPARISONS else dtype
+        keeps_precision = common in HALVES and node.op in (ops.add, ops.sub, ops.mul, ops.div)
+        args = [
+            cast(
+                self.broadcast(operand, index),
+                torch.float32 if keeps_precision and operand.dtype != common else common,
+            )
+            for operand in operands
+        ]
+        if len(args) == 3:
+            alpha = args.pop()
+            if operands[2].literal != 1:
+                args[1] = scalar("mul", alpha.dtype, args[1], alpha)
+        name = "trunc_divide" if node.op is ops.trunc_divide else node.kind.partition("::")[2]
+        return scalar(name, dtype, *args)
+
+
+def _flatten(index: Index, sizes: Index) -> Size:
+    return sum(i * stride for i, stride in zip(index, contiguous_strides(sizes), strict=True))
+
+
+def _mix(key: Scalar, counter: Scalar) -> Scalar:
+    def apply(op: str, x: Scalar, y: Scalar | int) -> Scalar:
+        return scalar(op, _LONG, x, constant(y, _LONG) if isinstance(y, int) else y)
+
+    state = apply("add", apply("mul", counter, GOLDEN), apply("add", key, GOLDEN))
+    for shift, factor in MIX_ROUNDS:
+        state = apply("bitwise_xor", state, apply("shift_right_unsigned", state, shift))
+        state = state if factor == 1 else apply("mul", state, factor)
+    return state
+
+
+def _uniform(state: Scalar, dtype: torch.dtype) -> Scalar:
+    bits = fraction_bits(dtype)
+    top = scalar("shift_right_unsigned", _LONG, state, constant(64 - bits, _LONG))
+    whole = cast(cast(top, torch.int32) if bits < 32 else top, dtype)
+    return scalar("mul", dtype, whole, constant(2.0**-bits, dtype))

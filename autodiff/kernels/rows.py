@@ -1,0 +1,238 @@
+"""Find an axis along which statements split into parts that never read each other's results.
+
+Such a run of statements, loops and products included, can be done a tile of rows at a time: on
+any thread or GPU block, with no barrier, and with its temporaries the size of a tile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from autodiff.ir.sizes import (
+    Size,
+    from_terms,
+    product,
+    proves_nonnegative,
+    split_linear,
+    terms_of,
+)
+from autodiff.kernels.description import (
+    Access,
+    Axis,
+    Branch,
+    Buffer,
+    Nest,
+    Product,
+    Repeat,
+    Statement,
+    bodies,
+    estimate,
+    free_symbols,
+    in_order,
+    own_reads,
+    own_writes,
+    walk,
+)
+
+_COSTLY = frozenset(
+    """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh
+    acosh atanh sigmoid erf erfc lgamma digamma pow fmod remainder floor_divide""".split()
+)
+
+
+def instructions(nest: Nest) -> int:
+    """About how many the nest takes for each vector of points."""
+    return sum(16 if item.op in _COSTLY else 1 for item in in_order(nest.roots)) + len(nest.stores)
+
+
+def work(statement: Statement) -> int:
+    """A rough count of processor cycles."""
+    if isinstance(statement, Nest):
+        points = estimate(product(axis.extent for axis in statement.axes))
+        return (points // 16 + 1) * (instructions(statement) // 2 + 1)
+    if isinstance(statement, Product):
+        batch, rows, columns, inner = (
+            estimate(axis.extent)
+            for axis in (statement.batch, statement.row, statement.column, statement.inner)
+        )
+        return batch * (rows + 4) * max(columns, 16) * inner // 32
+    first, second = (sum(map(work, body)) for body in bodies(statement))
+    if isinstance(statement, Branch):
+        return max(first, second)
+    trips = estimate(statement.index.extent)
+    return first + second * (min(trips, 64) if statement.condition is not None else trips)
+
+
+class Slab(NamedTuple):
+    """An access keeps to its own share of each `span` elements. `alone`: there is one such span."""
+
+    span: Size
+    alone: bool
+
+
+def slab_of(access: Access, axis: Axis) -> Slab | None:
+    step, rest = split_linear(access.offset, axis)
+    if step == 0 or axis in free_symbols(rest) or axis in free_symbols(step):
+        return None
+    if any(isinstance(symbol, Axis) for symbol in free_symbols(step)):
+        return None
+    span = step * axis.extent
+    within = {}
+    for monomial, coefficient in terms_of(rest).items():
+        term = from_terms({monomial: coefficient})
+        if isinstance(term, int) and isinstance(span, int):
+            within[monomial] = term % span
+        elif not _is_multiple(term, span):
+            within[monomial] = coefficient
+    inner = from_terms(within)
+    if not (proves_nonnegative(inner) and proves_nonnegative(step - 1 - inner)):
+        # A span with several terms divides only their sum.
+        inner = rest % span if len(terms_of(span)) > 1 else inner
+        if not (proves_nonnegative(inner) and proves_nonnegative(step - 1 - inner)):
+            return None
+    return Slab(span, inner == rest)
+
+
+def _is_multiple(size: Size, unit: Size) -> bool:
+    if len(terms_of(unit)) > 1:
+        return False
+    ((factors, scale),) = terms_of(unit).items()
+    ((monomial, coefficient),) = terms_of(size).items()
+    return coefficient % scale == 0 and all(factors.count(a) <= monomial.count(a) for a in factors)
+
+
+def row_axes(statement: Statement) -> list[Axis]:
+    if isinstance(statement, Product):
+        return [a for a in (statement.batch, statement.row, statement.column) if a.extent != 1]
+    if isinstance(statement, Nest):
+        targets = [store.target.offset for store in statement.stores]
+        return sorted(
+            statement.axes,
+            key=lambda axis: (
+                -max((_step(offset, axis) for offset in targets), default=0)
+                if not any(store.combine for store in statement.stores)
+                else 0
+            ),
+        )
+    return []
+
+
+def _step(offset: Size, axis: Axis) -> int:
+    return abs(estimate(split_linear(offset, axis)[0]))
+
+
+class RowSplit:
+    """A choice of axis for each statement. One with none is done again for every tile.
+
+    Tiles are counted in `rows`; an axis may be a whole multiple of it. `totals` are the targets
+    of reductions across the rows, which are complete only after the last tile.
+    """
+
+    def __init__(self, rows: Size) -> None:
+        self.rows = rows
+        self.axes: dict[Statement, Axis | None] = {}
+        self.slabs: dict[Buffer, set[Slab | None]] = {}
+        self.split: set[Buffer] = set()
+        self.repeated: set[Buffer] = set()
+        self.totals: set[Buffer] = set()
+
+    def copy(self) -> RowSplit:
+        other = RowSplit(self.rows)
+        other.axes = dict(self.axes)
+        other.slabs = {buffer: set(slabs) for buffer, slabs in self.slabs.items()}
+        other.split, other.repeated = set(self.split), set(self.repeated)
+        other.totals = set(self.totals)
+        return other
+
+    def add(self, statement: Statement, axis: Axis | None, in_loop: bool = False) -> bool:
+        """Take in one statement, without those inside it. A refusal changes nothing."""
+        rows = self.rows if axis is None else _common_rows(self.rows, axis.extent)
+        if rows is None or (in_loop and rows != self.rows):
+            return False
+        writes = own_writes(statement)
+        totals = set()
+        if isinstance(statement, Nest) and axis is not None and not in_loop:
+            totals = {
+                store.target.buffer
+                for store in statement.stores
+                if store.combine
+                and not store.accumulates
+                and axis not in free_symbols(store.target.offset)
+            }
+        found: dict[Buffer, set[Slab | None]] = {}
+        for access in (*own_reads(statement), *writes):
+            slab = None if axis is None else slab_of(access, axis)
+            found.setdefault(access.buffer, set(self.slabs.get(access.buffer, ()))).add(slab)
+        written = {access.buffer for access in writes} - totals
+        if not self.totals.isdisjoint(found) or not totals.isdisjoint(self.slabs):
+            return False
+        if not written.isdisjoint(self.split if axis is None else self.repeated):
+            return False
+        for buffer, slabs in found.items():
+            if buffer in self.split or (axis is not None and buffer in written):
+                if None in slabs or len({slab.span for slab in slabs if slab}) > 1:
+                    return False
+        self.rows, self.axes[statement] = rows, axis
+        self.slabs.update(found)
+        self.totals |= totals
+        (self.repeated if axis is None else self.split).update(written)
+        return True
+
+    def tile_only_span(self, buffer: Buffer) -> Size | None:
+        """The elements that all rows take, if a tile needs only its own share of them."""
+        slabs = self.slabs[buffer]
+        if buffer in self.split and all(slab and slab.alone for slab in slabs):
+            return next(slab.span for slab in slabs if slab)
+        return None
+
+
+def _common_rows(rows: Size, extent: Size) -> Size | None:
+    if isinstance(rows, int) and isinstance(extent, int):
+        return math.gcd(rows, extent) if 0 in (rows % extent, extent % rows) else None
+    if rows == extent:
+        return rows
+    if len(terms_of(rows)) == len(terms_of(extent)) == 1:
+        return rows if _is_multiple(extent, rows) else None
+    return None
+
+
+def loop_splits(loop: Repeat) -> Iterator[RowSplit]:
+    """The ways to give each tile its rows for the whole loop."""
+    statements = list(walk([loop]))
+    leaves = [statement for statement in statements if isinstance(statement, (Nest, Product))]
+    if not leaves:
+        return
+    inner = [leaf for leaf in walk(loop.body) if isinstance(leaf, (Nest, Product))]
+    heaviest = max(inner or leaves, key=work)
+    extents = {axis.extent for leaf in leaves for axis in row_axes(leaf)}
+    for axis in row_axes(heaviest):
+        divisors = [rows for rows in extents if _common_rows(rows, axis.extent) == rows]
+        for rows in sorted(divisors, key=estimate, reverse=True)[:3]:
+            split = RowSplit(rows)
+            if split.add(heaviest, axis, in_loop=True) and _spread(split, statements):
+                repeated = sum(work(leaf) for leaf in inner if split.axes[leaf] is None)
+                if repeated * 4 <= sum(map(work, inner)):
+                    yield split
+                    break
+
+
+def _spread(split: RowSplit, statements: Sequence[Statement]) -> bool:
+    """Choose axes for the rest, first for those that share a buffer with the ones chosen."""
+    buffers = {s: {a.buffer for a in (*own_reads(s), *own_writes(s))} for s in statements}
+    written = {access.buffer for statement in statements for access in own_writes(statement)}
+    pending = [statement for statement in statements if statement not in split.axes]
+
+    def is_bound(buffer: Buffer) -> bool:
+        return buffer in written and any(split.slabs.get(buffer, ()))
+
+    while pending:
+        bound = [s for s in pending if any(map(is_bound, buffers[s]))]
+        for statement in bound:
+            if not any(split.add(statement, axis, in_loop=True) for axis in row_axes(statement)):
+                return False
+        if not bound:
+            return all(split.add(statement, None, in_loop=True) for statement in pending)
+        pending = [statement for statement in pending if statement not in split.axes]
+    return True

@@ -1,0 +1,36 @@
+"""Strides: those that a kernel is specialised for, and those that its outputs must have."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autodiff.ir.sizes import Size, contiguous_strides
+
+Order = Sequence[int] | None
+"""Dimensions from the outermost in memory to the innermost; None for a contiguous tensor."""
+
+
+def dense_strides(sizes: Sequence[Size], order: Order) -> tuple[Size, ...]:
+    order = range(len(sizes)) if order is None else order
+    by_dim = dict(zip(order, contiguous_strides([sizes[dim] for dim in order]), strict=True))
+    return tuple(by_dim[dim] for dim in range(len(sizes)))
+
+
+def stride_pattern(
+    declared: Sequence[Size], sizes: Sequence[int], strides: Sequence[int]
+) -> tuple[Size | None, ...]:
+    """The strides in terms of the declared sizes; None for one that must be passed at run time."""
+    static = all(isinstance(size, int) for size in declared)
+    pattern: list[Size | None] = [0] * len(sizes)
+    dense: Size | None = 1
+    expected = 1
+    for dim in sorted(range(len(sizes)), key=lambda dim: (strides[dim], -dim)):
+        if declared[dim] == 1 or strides[dim] == 0:
+            continue
+        if static or (strides[dim] == expected and dense is not None):
+            pattern[dim] = strides[dim] if static else dense
+        else:
+            pattern[dim] = dense = None
+        dense = None if dense is None else dense * declared[dim]
+        expected *= sizes[dim]
+    return tuple(pattern)

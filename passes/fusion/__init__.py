@@ -1,0 +1,1 @@
+"""Which nodes share a kernel, on any device."""

@@ -1,0 +1,146 @@
+"""Gather a block's nodes into as few subgraphs as their dependencies allow, in linear time.
+
+Nodes get levels: even for members, odd for the rest. The members of one level and label form one
+group. *Free* nodes, such as views, take no level: each group that reads one gets its own copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+from autodiff.ir import ops
+from autodiff.ir.cloning import copy_node
+from autodiff.ir.graph import Block, Graph, Node, Value
+from autodiff.ir.ops.control import has_effects
+from autodiff.ir.ops.registry import CONSTANT, REDUCTION, Op
+from autodiff.ir.symbols import is_barrier
+
+
+def group_nodes(
+    block: Block,
+    label: Callable[[Node], Hashable | None],
+    is_free: Callable[[Node], bool],
+    group_op: Op,
+) -> list[Node]:
+    """Replace the nodes that have a label by `group_op` nodes, and return those."""
+    nodes = [node for node in block.nodes if node.op is not CONSTANT]
+    free = {node for node in nodes if is_free(node)}
+    labels = {node: label(node) for node in nodes if node not in free}
+    levels = _assign_levels(nodes, labels)
+    batches: dict[tuple[int, Hashable], list[Node]] = {}
+    for node in sorted(labels, key=levels.__getitem__):
+        batches.setdefault((levels[node], labels[node]), []).append(node)
+
+    groups = [
+        (batch, _extract(batch, free, group_op) if key is not None else None)
+        for (_, key), batch in batches.items()
+    ]
+    placed: set[Node] = set()
+    for batch, group in groups:
+        for node in batch if group is None else [group]:
+            for needed in (*_free_ancestors(node, free, placed), node):
+                needed.move_before(block.end)
+    for needed in _free_ancestors(block.end, free, placed):
+        needed.move_before(block.end)
+    for node in nodes:
+        if (node in free and node not in placed) or labels.get(node) is not None:
+            node.erase()
+    return [group for _, group in groups if group is not None]
+
+
+def _writes_in_place(node: Node) -> bool:
+    return node.op in (ops.overwrite, ops.overwrite_at) or "updates" in node.attributes
+
+
+def _assign_levels(nodes: list[Node], labels: dict[Node, Hashable | None]) -> dict[Node, int]:
+    sources: dict[Node, set[Node]] = {}  # The nodes that each reads, looking through free ones.
+    readers: dict[Node, list[Node]] = {node: [] for node in labels}
+    levels: dict[Node, int] = {}
+    fences_before: dict[Node, int] = {}
+    floor = top = last_effect = fences = 0
+    for node in nodes:
+        sources[node] = set()
+        for value in node.operands():
+            if value.node in sources:
+                sources[node] |= {value.node} if value.node in labels else sources[value.node]
+        if node not in labels:
+            continue
+        own = labels[node]
+        fence = is_barrier(node) or _writes_in_place(node)
+        effect = has_effects(node)
+        level = max(floor, top if fence else 0, last_effect if effect or node.blocks else 0)
+        for source in sources[node]:
+            level = max(level, levels[source] + (labels[source] != own))
+            readers[source].append(node)
+        levels[node] = level = level + (level % 2 == (own is not None))
+        top = max(top, level)
+        if fence:
+            floor = level
+        if effect:
+            last_effect = level
+        fences_before[node] = fences
+        fences += fence
+    # Work that only later members read is done with them, instead of being stored for them.
+    for node in reversed(labels):
+        users = readers[node]
+        movable = labels[node] is not None and REDUCTION not in node.op.traits
+        if movable and users and not has_effects(node):
+            place = labels[node], fences_before[node]
+            if all((labels[user], fences_before[user]) == place for user in users):
+                levels[node] = min(levels[user] for user in users)
+    return levels
+
+
+def _free_ancestors(reader: Node, free: set[Node], seen: set[Node]) -> list[Node]:
+    """The free nodes not yet `seen` that `reader` depends on, each after its own inputs."""
+    ordered: list[Node] = []
+    stack = [(value.node, False) for value in reversed(reader.operands())]
+    while stack:
+        node, expanded = stack.pop()
+        if node is not None and expanded:
+            ordered.append(node)
+        elif node in free and node is not None and node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack += [(value.node, False) for value in reversed(node.inputs)]
+    return ordered
+
+
+def _extract(members: list[Node], free: set[Node], group_op: Op) -> Node:
+    """A node, not yet in the block, that holds copies of `members` and takes over their uses."""
+    assert members[0].block is not None
+    subgraph = Graph(members[0].block.graph.facts)
+    group = Node(group_op, (), (), {"Subgraph": subgraph}, members[0].location)
+    renamed: dict[Value, Value] = {}
+    copied: set[Node] = set()
+    for member in members:
+        for node in (*_free_ancestors(member, free, copied), member):
+            for value in node.operands():
+                if value not in renamed and value.op is not CONSTANT:
+                    group.add_input(value)
+                    renamed[value] = subgraph.block.add_parameter(value.type, value.name)
+            copy_node(node, subgraph.block.end, renamed)
+    for member in members:
+        for inner in member.blocks:
+            inner.discard()
+        member.set_inputs(())
+    for member in members:
+        for value in member.outputs:
+            if _is_read(value, free):
+                subgraph.block.end.add_input(renamed[value])
+                output = group.add_output(value.type)
+                output.name = value.name
+                value.replace_uses(output)
+    return group
+
+
+def _is_read(value: Value, free: set[Node]) -> bool:
+    pending, seen = [value], set()
+    while pending:
+        for user in pending.pop().users:
+            if user not in free:
+                return True
+            if user not in seen:
+                seen.add(user)
+                pending += user.outputs
+    return False

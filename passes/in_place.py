@@ -1,0 +1,207 @@
+"""Update a loop's carried buffers in place, so that a step costs its slice and not the buffer.
+
+A carried value qualifies when it reaches the end of the body through nothing but scatters, and
+inner loops and branches that do the same. The nodes on that chain get the attribute `updates`:
+on a loop, the positions of such values; `reuses` lists those whose initial value is not copied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder
+from autodiff.ir.cloning import copy_node
+from autodiff.ir.graph import Block, Graph, Node, Value
+from autodiff.ir.ops.control import Loop
+from autodiff.ir.ops.registry import VIEW
+
+_SLICE_OF = {ops.select_scatter: ops.select, ops.window_scatter: ops.window}
+_SCATTERS = {*_SLICE_OF, ops.scatter_add, ops.scatter_put}
+
+Link = tuple[Node, int, Value]
+"""A node, which of its outputs is the updated buffer, and the buffer before it."""
+
+
+def update_in_place(graph: Graph) -> None:
+    for node in [node for node in graph.walk() if node.op is ops.loop]:
+        loop = Loop(node)
+        for at, carried in enumerate(loop.carried):
+            if at in node.attributes.get("updates", ()):
+                continue
+            links = _chain(loop.updated[at], carried)
+            if links and all(map(_can_clear_readers, links)):
+                _mark(node, "updates", at)
+                _protect_results(loop, at)
+                for link in links:
+                    _rewrite(link)
+
+
+def _mark(node: Node, attribute: str, at: int) -> None:
+    node.attributes[attribute] = (*node.attributes.get(attribute, ()), at)
+
+
+def _chain(end: Value, start: Value | None, block: Block | None = None) -> list[Link] | None:
+    """The links from `end` back to `start`, or back to the first value from outside `block`."""
+    block = block or end.block
+    links: list[Link] = []
+    while end is not start and end.node is not None and end.block is block:
+        node, at = end.node, end.node.outputs.index(end)
+        if node.op in _SCATTERS:
+            before, inner = node.inputs[0], []
+        elif node.op is ops.loop and at < len(Loop(node).carried):
+            loop = Loop(node)
+            before, inner = loop.initials[at], _chain(loop.updated[at], loop.carried[at]) or []
+            if not inner or node.operands().count(before) > 1:
+                return None
+        elif node.op is ops.if_:
+            arms = [(arm.results[at], _chain(arm.results[at], None, arm)) for arm in node.blocks]
+            if any(found is None for _, found in arms):
+                return None
+            sources = {_origin(result, found or []) for result, found in arms}
+            if len(sources) > 1 or any(_returned_twice(result) for result, _ in arms):
+                return None
+            before, inner = sources.pop(), [link for _, found in arms for link in found or ()]
+        else:
+            return None
+        links += [*inner, (node, at, before)]
+        end = before
+    return links if start is None or end is start else None
+
+
+def _origin(end: Value, links: list[Link]) -> Value:
+    return links[-1][2] if links else end
+
+
+def _returned_twice(value: Value) -> bool:
+    ends = [node for alias in _aliases(value) for node, _ in alias.uses if _is_end(node)]
+    return len(ends) > len(set(ends))
+
+
+def _is_end(node: Node) -> bool:
+    return node.block is not None and node is node.block.end
+
+
+def _aliases(value: Value) -> Iterator[Value]:
+    yield value
+    for node, position in list(value.uses):
+        if VIEW in node.op.traits and position == 0:
+            for output in node.outputs:
+                yield from _aliases(output)
+
+
+def _late_readers(link: Link) -> Iterator[tuple[Value, Node, int]]:
+    """The uses of the old buffer, or of a view of it, that come after the update."""
+    update, _, buffer = link
+    assert update.block is not None
+    later = set()
+    node = update
+    while node is not update.block.end:
+        node = node.next
+        later.add(node)
+    for alias in _aliases(buffer):
+        for user, position in list(alias.uses):
+            outer: Node | None = user
+            while outer is not None and outer.block is not update.block:
+                outer = outer.block.node if outer.block else None
+            # A block may hand a value on unchanged, so a copy is due there too.
+            leaks = outer is not None and outer is not update and bool(outer.blocks)
+            leaks = leaks and (user is outer or _is_end(user))
+            inside_loop = outer is update and update.op is ops.loop and alias is not buffer
+            is_view = VIEW in user.op.traits and position == 0
+            if (outer in later or leaks or inside_loop) and not is_view:
+                yield alias, user, position
+
+
+def _can_clear_readers(link: Link) -> bool:
+    """Whether each late reader takes a view that can be copied ahead of the update."""
+    update, _, buffer = link
+    return all(
+        alias is not buffer and _is_available(alias, update, buffer)
+        for alias, _, _ in _late_readers(link)
+    )
+
+
+def _is_available(value: Value, update: Node, buffer: Value) -> bool:
+    if value is buffer or _precedes(value, update):
+        return True
+    node = value.node
+    cheap = node is not None and (VIEW in node.op.traits or not value.rank) and not node.blocks
+    return cheap and all(_is_available(x, update, buffer) for x in node.inputs)  # type: ignore[union-attr]
+
+
+def _precedes(value: Value, anchor: Node) -> bool:
+    """Whether `value` is in scope at `anchor`."""
+    node: Node | None = anchor
+    while node is not None and node.block is not value.block:
+        node = node.block.node if node.block else None
+    if node is None or value.node is None or value.is_constant:
+        return node is not None
+    while node is not value.block.end:
+        if node is value.node:
+            return False
+        node = node.next
+    return True
+
+
+def _bring_forward(value: Value, anchor: Node, renamed: dict[Value, Value]) -> Value:
+    if value not in renamed and not _precedes(value, anchor):
+        assert value.node is not None
+        for operand in value.node.inputs:
+            _bring_forward(operand, anchor, renamed)
+        copy_node(value.node, anchor, renamed)
+    return renamed.get(value, value)
+
+
+def _protect_results(loop: Loop, at: int) -> None:
+    """No other carried value may share the buffer, or the next step would change it too."""
+    shared = set(_aliases(loop.updated[at]))
+    with Builder(loop.body):
+        for other, value in enumerate(loop.updated):
+            if other != at and value in shared:
+                loop.body.end.set_input(1 + other, ops.clone(value))
+
+
+def _rewrite(link: Link) -> None:
+    update, at, buffer = link
+    copies: dict[Value, Value] = {}
+    for alias, user, position in list(_late_readers(link)):
+        if alias not in copies:
+            anchor = update if not _precedes(alias, update) else _after(alias, update)
+            early = _bring_forward(alias, anchor, {})
+            with Builder(anchor):
+                copies[alias] = ops.clone(early)
+        user.set_input(position, copies[alias])
+    if update.blocks:
+        _mark(update, "updates", at)
+        if update.op is ops.loop:
+            _mark(update, "reuses", at)
+            _protect_results(Loop(update), at)
+        return
+    shared = set(_aliases(buffer))
+    with Builder(update):
+        if update.op in _SLICE_OF:
+            part, source = _innermost_slice(update, buffer)
+            updated = ops.overwrite(buffer, ops.clone(source) if source in shared else source, part)
+        else:
+            operands = [ops.clone(x) if x in shared else x for x in update.inputs[1:]]
+            updated = ops.overwrite_at(buffer, *operands, accumulate=update.op is ops.scatter_add)
+    update.replace_with([updated])
+
+
+def _after(value: Value, update: Node) -> Node:
+    """Where to copy a view that is in scope at the update, so that all its readers see the copy."""
+    return value.node.next if value.node is not None else update
+
+
+def _innermost_slice(scatter: Node, whole: Value) -> tuple[Value, Value]:
+    """`table[i, j] = x` is a scatter of a scatter; it writes one element, not row `i`."""
+    _, source, dim, start, *step = scatter.args
+    where = [dim, start, *([source.sizes[dim], *step] if step else [])]
+    view = _SLICE_OF[scatter.op]
+    inner = source.node
+    if inner is not None and inner.op in _SLICE_OF and len(source.uses) == 1:
+        part = inner.inputs[0]
+        if part.node is not None and part.op is view and part.node.args == [whole, *where]:
+            return _innermost_slice(inner, part)
+    return view(whole, *where), source

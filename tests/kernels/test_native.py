@@ -1,0 +1,168 @@
+"""Native code against the interpreter, on graphs that are built directly."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from autodiff.ir import ops
+from autodiff.ir.errors import RunError
+from autodiff.ir.ops.control import counted_loop
+from autodiff.ir.terms import matrix_transpose
+from autodiff.ir.types import CPU
+from autodiff.runtime.executable import Executable
+from tests.kernels.graphs import RandomGraph, assert_like_interpreter, build
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.5, -3.5, 0.5, 7.0, 1e4, math.inf, -math.inf, math.nan]
+WHOLE = [0, 1, -1, 2, -2, 7, -9, 100, 127]
+EXACT = "add sub mul maximum minimum eq ne lt le gt ge".split()
+
+
+@pytest.fixture(params=[1, 3], ids="{} threads".format)
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def pairs(numbers, dtype):
+    x, y = torch.tensor(list(itertools.product(numbers, repeat=2))).unbind(1)
+    return x.to(dtype), y.to(dtype)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs(seed, threads):
+    case = RandomGraph(seed)
+    assert_like_interpreter(case.graph, *case.inputs)
+
+
+@pytest.mark.parametrize("seed", range(40, 70))
+def test_random_graphs_on_avx2(seed, monkeypatch):
+    monkeypatch.setenv("AUTODIFF_CPU", "avx2")
+    case = RandomGraph(seed)
+    assert_like_interpreter(case.graph, *case.inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+def test_special_numbers_pass_through_arithmetic_bit_for_bit(dtype):
+    def body(x, y):
+        binary = [*EXACT, "div", "copysign", "fmod"]
+        unary = "neg abs sign relu floor ceil round trunc".split()
+        return [getattr(ops, name)(x, y) for name in binary] + [getattr(ops, n)(x) for n in unary]
+
+    inputs = pairs(SPECIAL, dtype)
+    assert_like_interpreter(build(body, *inputs), *inputs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rounded_division_of_floats(dtype):
+    inputs = pairs(SPECIAL, dtype)
+    graph = build(lambda x, y: [x // y, x % y, ops.trunc_divide(x, y)], *inputs)
+    assert_like_interpreter(graph, *inputs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8])
+def test_integers(dtype):
+    def body(x, y):
+        divisor = ops.where(y.eq(0), 3, y)
+        divisions = [ops.floor_divide, ops.remainder, ops.fmod, ops.trunc_divide]
+        bits = "and or xor left_shift right_shift".split()
+        return [
+            *(getattr(ops, name)(x, y) for name in [*EXACT, *(f"bitwise_{n}" for n in bits)]),
+            *(divide(x, divisor) for divide in divisions),
+            *(-x, ~x, x.abs(), x.sign(), x.sum([0]), x.amax([0]), x.argmin(0)),
+        ]
+
+    inputs = pairs(WHOLE, dtype)
+    assert_like_interpreter(build(body, *inputs), *inputs)
+
+
+def test_bools():
+    def body(x, y):
+        names = [name for name in EXACT if name != "sub"]
+        return [*(getattr(ops, name)(x, y) for name in names), ~x, x ^ y, x.amax([0]), x.amin([0])]
+
+    inputs = pairs([0, 1], torch.bool)
+    assert_like_interpreter(build(body, *inputs), *inputs)
+
+
+def test_casts_between_all_dtypes():
+    names = "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()
+    dtypes = [getattr(torch, name) for name in names]
+    inputs = [torch.tensor([0.0, 0.7, 1.0, 3.3, 100.9]).to(dtype) for dtype in dtypes]
+    graph = build(lambda *xs: [x.to(dtype) for x in xs for dtype in dtypes], *inputs)
+    assert_like_interpreter(graph, *inputs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1, 70, 33), (5, 300, 7), (64, 256, 200), (131, 17, 65), (200, 600, 48), (33, 1, 40)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("processor", ["host", "avx2"])
+def test_products_of_every_layout(sizes, dtype, processor, monkeypatch):
+    monkeypatch.setenv("AUTODIFF_CPU", processor)
+    m, k, n = sizes
+    shapes = [(m, k), (k, m), (k, n), (n, k)]
+    inputs = [torch.randint(-4, 5, shape).to(dtype) for shape in shapes]  # Sums are exact.
+
+    def body(a, at, b, bt):
+        return [x.mm(y) for x in (a, matrix_transpose(at)) for y in (b, matrix_transpose(bt))]
+
+    assert_like_interpreter(build(body, *inputs), *inputs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "sizes, dims", [((2_000_003,), [0]), ((200_000, 9), [0]), ((3, 500_000), [1])]
+)
+def test_long_sums_are_as_accurate_as_eager(sizes, dims, threads):
+    x = torch.rand(sizes) + 1
+    (total,) = Executable(build(lambda x: x.sum(dims), x)).run(x)
+    exact = x.double().sum(dims)
+    rounding = exact.max() * torch.finfo(torch.float32).eps
+    assert (total - exact).abs().max() <= max((x.sum(dims) - exact).abs().max(), rounding)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_random_draws_are_the_interpreters(dtype, threads):
+    graph = build(lambda key: ops.uniform(ops.fold_key(key, 5), (300, 171), dtype, CPU), 1)
+    assert_like_interpreter(graph, 987654321987, rtol=0, atol=0)
+
+
+def test_a_bad_index_fails_its_assert_and_reads_nothing_outside():
+    def body(table, rows):
+        ops.assert_(rows < 5, message="row out of range")
+        return table.gather(rows) * 2
+
+    table, rows = torch.randn(5, 40), torch.tensor([1, 4, 10**12, 0])
+    with pytest.raises(RunError, match="row out of range"):
+        Executable(build(body, table, rows)).run(table, rows)
+
+
+def test_a_carried_buffer_is_updated_in_place_and_its_input_is_not():
+    def body(table):
+        def row(i, table):
+            def cell(j, table):
+                above, line = table.select(0, i), table.select(0, i + 1)
+                best = above.select(0, j + 1).maximum(line.select(0, j)) + line.select(0, j + 1)
+                return [table.select_scatter(line.select_scatter(best, 0, j + 1), 0, i + 1)]
+
+            return counted_loop(8, [table], cell).finals
+
+        return counted_loop(6, [table], row).finals
+
+    table = torch.randn(7, 9)
+    graph = build(body, table)
+    kinds = {node.kind for node in Executable(graph).graph.walk()}
+    assert "prim::Overwrite" in kinds and "aten::select_scatter" not in str(Executable(graph).graph)
+    assert_like_interpreter(graph, table)
+
+
+def test_inputs_that_kernels_cannot_read_go_to_the_interpreter():
+    x = torch.randn(6)
+    run = Executable(build(lambda x: x * 2 + 1, x)).run
+    negated = torch.complex(x, x).conj().imag
+    torch.testing.assert_close(run(negated)[0], -x * 2 + 1)
+    torch.testing.assert_close(run(torch._efficientzerotensor(6))[0], torch.ones(6))
+    torch.testing.assert_close(run(x[:3])[0], x[:3] * 2 + 1)
