@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from autodiff.gradients.cotangents import Cotangent, Cotangents, Flag, both, either
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder, facts
 from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.ops.control import Loop, stack_type
-from autodiff.ir.sizes import Expr, Size
-from autodiff.ir.terms import move_dim, zeros_like
+from autodiff.ir.terms import zeros_like
 from autodiff.ir.types import BOOL, INT
+from autodiff.passes.loops.rows import Rows, sliced_input
 
 if TYPE_CHECKING:
     from autodiff.gradients.sweep import Sweep
@@ -58,15 +58,6 @@ def reverse_branch(sweep: Sweep, node: Node, sums: Cotangents) -> None:
         sums[value] = Cotangent(total, first if first is second else merge(BOOL, flags), True)
 
 
-class _Slice(NamedTuple):
-    """`select(sequence, dim, start + step * index)` in a loop's body."""
-
-    sequence: Value
-    dim: int
-    start: Size
-    step: int
-
-
 def reverse_loop(sweep: Sweep, loop: Loop, sums: Cotangents) -> None:
     """Carried values and invariants get carried cotangents; slices of sequences, stacked ones."""
     starts = {
@@ -106,7 +97,7 @@ class _ReverseStep:
             for value, sure in always.items()
         }
         self.sums = sums = Cotangents(sweep.active)
-        self.rows: list[tuple[_Slice, Value]] = []
+        self.slices: list[tuple[Value, Rows, Value]] = []
         # Seeded first, a sum reads (accumulator + a) + b, which can be updated in place.
         sums.update({v: c for v, c in self.entering.items() if v.block is not loop.body})
         with Builder(block, loop.node.location):
@@ -116,9 +107,9 @@ class _ReverseStep:
                 if whole := outer.get(stack):
                     sums.add(stacked, whole._replace(value=ops.select(whole.value, 0, self.index)))
             for node in reversed(loop.body.nodes):
-                piece = _slice_of(node, loop)
-                if piece is not None and _flag(sums.get(node.output)) is True:
-                    self.rows.append((piece, sums[node.output].value))
+                sure = len(node.outputs) == 1 and _flag(sums.get(node.output)) is True
+                if sure and (source := sliced_input(loop, node.output)):
+                    self.slices.append((*source, sums[node.output].value))
                     sweep.reached.add(node.output)
                 else:
                     sweep.step(node, sums)
@@ -146,7 +137,7 @@ class _ReverseStep:
         parameters: list[Any] = [self.entering[value].value for value in slots]
         parameters += [self.entering[value].defined for value in flagged]
         block.parameters = [self.index, *parameters]
-        rows = [row for _, row in self.rows]
+        rows = [row for _, _, row in self.slices]
         results = [True, *totals, *(leaving[value] for value in flagged), *rows]
         block.set_results(map(builder().value, results))
 
@@ -155,9 +146,12 @@ class _ReverseStep:
         ran = facts().proves_at_most(1, loop.trips) or ops.gt(loop.trips, 0)
         types = [value.type for value in parameters]
         types += [stack_type(loop.trips, row.type) for row in rows]
-        direction = {} if loop.reverse else {"reverse": True}
+        attributes = {
+            name: item for name, item in loop.node.attributes.items() if name == "recompute"
+        }
+        attributes.update({} if loop.reverse else {"reverse": True})
         inputs = [loop.trips, True, *initials]
-        reverse = Loop(builder().insert(ops.loop, inputs, types, [block], **direction))
+        reverse = Loop(builder().insert(ops.loop, inputs, types, [block], **attributes))
 
         final_flags = dict(zip(flagged, reverse.finals[len(slots) :], strict=True))
         ends = {}
@@ -172,8 +166,9 @@ class _ReverseStep:
             if flag is not False:
                 ends[value] = Cotangent(final, flag, zeroed=True)
         outer.update({value: end for value, end in ends.items() if value.block is not loop.body})
-        for (piece, _), stack in zip(self.rows, reverse.stacks, strict=True):
-            outer.add(piece.sequence, Cotangent(_place_rows(piece, stack), ran, zeroed=True))
+        for (sequence, visited, _), stack in zip(self.slices, reverse.stacks, strict=True):
+            placed = visited.write(zeros_like(sequence), stack)
+            outer.add(sequence, Cotangent(placed, ran, zeroed=True))
         return ends
 
     def _must_carry_flag(self, value: Value, leaving: dict[Value, Flag]) -> bool:
@@ -182,46 +177,3 @@ class _ReverseStep:
             return False
         read = bool(flag.uses) or any(other is flag for other in leaving.values())
         return read or isinstance(leaving[value], Value)
-
-
-def _slice_of(node: Node, loop: Loop) -> _Slice | None:
-    if node.op is not ops.select or node.inputs[0].block is loop.body:
-        return None
-    sequence, dim, index = node.args
-    line = _line_in(index, loop.index)
-    if line is None or not isinstance(line[1], int) or line[1] == 0:
-        return None
-    piece = _Slice(sequence, dim, line[0], line[1])
-    # With no trips the forward loop checked no index, so the slice may lie anywhere.
-    in_range = facts().proves_at_most(1, loop.trips) or piece[2:] == (0, 1)
-    return piece if in_range else None
-
-
-def _line_in(item: Any, index: Value) -> tuple[Size, Size] | None:
-    """`(start, step)` if `item` is `start + step * index`."""
-    if isinstance(item, (int, Expr)):
-        return item, 0
-    if item is index:
-        return 0, 1
-    if not isinstance(item, Value) or item.node is None or item.block is not index.block:
-        return None
-    if item.op not in (ops.add, ops.sub, ops.mul) or item.node.args[2:] not in ([], [1]):
-        return None
-    left, right = (_line_in(arg, index) for arg in item.node.args[:2])
-    if left is None or right is None:
-        return None
-    (a, b), (c, d) = left, right
-    if item.op is ops.mul:
-        return (a * c, a * d + b * c) if b == 0 or d == 0 else None
-    return (a + c, b + d) if item.op is ops.add else (a - c, b - d)
-
-
-def _place_rows(piece: _Slice, stack: Value) -> Value:
-    sequence, dim, start, step = piece
-    trips = stack.sizes[0]
-    if step < 0:
-        stack, start, step = ops.flip(stack, [0]), start + step * (trips - 1), -step
-    rows = move_dim(stack, 0, dim)
-    if facts().proves_equal(trips, sequence.sizes[dim]):
-        return rows
-    return ops.window_scatter(zeros_like(sequence), rows, dim, start, step)

@@ -66,7 +66,7 @@ class _Certainty:
         proves = loop.body.graph.facts.proves_at_most
         least = max(k for k in range(len(states) + 1) if not k or proves(k, loop.trips))
         finals = _in_all(states[min(least, states.index(state)) :])
-        return *finals, *map(any, zip(*rows[: max(least, 1)], strict=True))
+        return *finals, *(any(row[at] for row in rows[:least]) for at in range(len(loop.stacks)))
 
 
 def _in_all(rows: list[tuple[bool, ...]]) -> tuple[bool, ...]:

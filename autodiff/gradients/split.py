@@ -81,24 +81,22 @@ class Split:
         with graph.facts.frozen():
             eager = EagerGraph(graph)
             groups = eager.independent_outputs()
+            propagate_requires_grad(self.plain)
+            if groups and memory_budget is not None:
+                checkpoint_loops(self.plain, memory_budget)
             optimize(self.plain)
             self.f = self.plain
             if groups:
                 kept = [eager.saves(value) for value in (*graph.inputs, *graph.outputs)]
                 kept = [safe and at not in overwritten for at, safe in enumerate(kept)]
                 feeding = [at for g in groups if len(g) > 1 for at in g if eager.feeds_another(at)]
-                self._plan(groups, kept, feeding, memory_budget)
+                self._plan(groups, kept, feeding)
 
-    def _plan(
-        self, groups: list[list[int]], kept: list[bool], feeding: list[int], budget: int | None
-    ) -> None:
+    def _plan(self, groups: list[list[int]], kept: list[bool], feeding: list[int]) -> None:
         """`kept` says which inputs, then outputs, may be captured without a private copy."""
         graph = self._graph = self.plain.copy()
         self._active = values_requiring_grad(graph)
         count_active_loops(self._active)
-        if budget is not None:
-            checkpoint_loops(graph, budget)
-            self._active = values_requiring_grad(graph)
         flags = requires_grad_flags(graph, self._active)
         self._outputs, self._feeding = list(graph.outputs), feeding
         self._order = {node: at for at, node in enumerate(graph.nodes)}

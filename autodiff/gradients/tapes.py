@@ -157,10 +157,15 @@ class Tapes:
             varies = self.symbols[parent].keys() & symbols_used(node)
             if varies or _tapes_only_carried(parent):
                 self._replayed.add(node)
-        defined = {symbol for inner in block.nodes for symbol in symbols_defined(inner)}
+        numbers = {
+            symbol: inner.inputs[0]
+            if inner.op is ops.bind_size
+            else block.graph.constant(symbol.size)
+            for inner in block.nodes
+            for symbol in sorted(symbols_defined(inner), key=lambda symbol: symbol.order)
+        }
         self.symbols[block] = {
-            symbol: self._exit(block, block.graph.constant(symbol.size))
-            for symbol in sorted(defined, key=lambda symbol: symbol.order)
+            symbol: self._exit(block, value) for symbol, value in numbers.items()
         }
 
     def _is_implied(self, value: Value) -> bool:
@@ -168,11 +173,11 @@ class Tapes:
             return value.block is not self.top and value is value.block.parameters[0]
         return value.op is ops.bind_size
 
-    def _is_kept(self, value: Value) -> bool:
+    def is_kept(self, value: Value) -> bool:
         return value in self.saved or value in self.exits or value in self.lagging
 
     def _save_cost(self, value: Value) -> int:
-        if not self.is_distant(value) or self._is_implied(value) or self._is_kept(value):
+        if not self.is_distant(value) or self._is_implied(value) or self.is_kept(value):
             return 0
         block = value.block
         if value.node in self._replayed:
@@ -210,7 +215,7 @@ class Tapes:
 
     def _keep_all(self, leaves: dict[Value, None]) -> None:
         for value in leaves:
-            if not self._is_kept(value) and not self._lag(value, leaves):
+            if not self.is_kept(value) and not self._lag(value, leaves):
                 self._keep(value)
 
     def _lag(self, value: Value, leaves: Container[Value]) -> bool:
@@ -233,7 +238,7 @@ class Tapes:
         return True
 
     def _keep(self, value: Value) -> None:
-        if not self.is_distant(value) or self._is_kept(value) or value.node in self._replayed:
+        if not self.is_distant(value) or self.is_kept(value) or value.node in self._replayed:
             return
         if value.block is self.top:
             self.saved[value] = None
@@ -318,9 +323,11 @@ class _Supplier:
         elif value.node is not None and value.op is ops.bind_size:
             self.local[value] = graph.constant(value.node.attributes["size"])
         elif value.node is not None:
-            kept = {v: self.local[v] for v in value.node.outputs if v in self.local}
-            copy_node(value.node, cursor, self.local)
-            self.local.update(kept)
+            renamed = {source: self.local[source] for source in sources if source in self.local}
+            copy = copy_node(value.node, cursor, renamed)
+            for old, new in zip(value.node.outputs, copy.outputs, strict=True):
+                if not tapes.is_kept(old):
+                    self.local[old] = new
 
     def _read(self, forward: Block, whole: Value, number: bool) -> Any:
         if _owner(forward).op is not ops.loop:

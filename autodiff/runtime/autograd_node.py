@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
@@ -112,9 +113,8 @@ class AutogradNode:
         if self.feeding:
             ctx.feeding = [(at, weakref.ref(values[slot])) for at, slot in self.feeding]
         if self.flags:
-            ctx.mark_non_differentiable(
-                *(values[at] for at, flag in self.flags if not values[flag])
-            )
+            constant = [values[slot] for slot, flag in self.flags if not values[flag]]
+            ctx.mark_non_differentiable(*(tensor for tensor in constant if tensor is not None))
         if self.aliased:
             values = list(values)
             for slot in self.aliased:
@@ -226,8 +226,8 @@ class CompiledFunction(torch.autograd.Function):
             _refuse_partial_gradients(ctx, key)
         try:
             saved = ctx.saved_tensors
-        except RuntimeError:
-            variant, saved = _what_is_still_needed(ctx, key)
+        except RuntimeError as error:
+            variant, saved = _what_is_still_needed(ctx, key, error)
         run = variant.run_carefully if careful else variant.run
         results = run(*variant.pick_arguments((*grads, *saved, *ctx.numbers)))
         return variant.pick_gradients((*results, None))
@@ -237,7 +237,7 @@ def _refuse_partial_gradients(ctx: Any, missing: tuple[bool, ...]) -> None:
     """A hook sees only what comes from outside the node, which is not all if others have vjps."""
     for at, reference in ctx.feeding:
         output = reference()
-        if at in ctx.hooked or (output is not None and output.retains_grad):
+        if ctx.hooks.get(at) or (output is not None and output.retains_grad):
             if missing.count(False) > (not missing[at]):
                 raise RuntimeError(
                     f"an output of the compiled function {ctx.node.name} has a hook or retains its "
@@ -247,18 +247,27 @@ def _refuse_partial_gradients(ctx: Any, missing: tuple[bool, ...]) -> None:
                 )
 
 
-def _what_is_still_needed(ctx: Any, missing: tuple[bool, ...]) -> tuple[Variant, list[Tensor]]:
-    """A saved tensor is gone or changed. As in eager, that matters only if this backward uses it."""
-    node = ctx.node
-    edges = zip(node.part.inputs, ctx.next_functions, strict=True)
+def _what_is_still_needed(
+    ctx: Any, missing: tuple[bool, ...], error: RuntimeError
+) -> tuple[Variant, list[Tensor]]:
+    """A saved tensor has changed. As in eager, that matters only if this backward reads it."""
+    node, part = ctx.node, ctx.node.part
+    if _grad_enabled():
+        raise error
+    saved = ctx._raw_saved_tensors  # It raises if an earlier backward has freed them.
+    edges = zip(part.inputs, ctx.next_functions, strict=True)
     variant = node.variant(missing, tuple(at for at, (edge, _) in edges if _is_wanted(edge)))
-    parameters = zip(node.captured_order, variant.df.inputs[len(variant.defined) :], strict=True)
-    used = {at for at, parameter in parameters if parameter.uses}
-    saved = ctx._raw_saved_tensors  # It raises if backward has freed them.
-    stale = [at for at, item in enumerate(saved) if not _is_intact(item)]
-    if not stale or not used.isdisjoint(stale):
-        return variant, ctx.saved_tensors
-    return variant, [item.data if at in stale else item.unpack() for at, item in enumerate(saved)]
+    outputs = [*(None for _ in part.captured_inputs), *part.captured_outputs]
+    parameters = variant.df.inputs[len(variant.defined) :]
+    for at, output, parameter in zip(node.captured_order, outputs, parameters, strict=True):
+        if at < len(saved) and parameter.uses:
+            if output is None:
+                saved[at].unpack()  # Checks the version.
+            elif output < node.split.real_outputs and saved[at].data._version:
+                raise error
+    if any(item.unpack_hook is not None for item in saved):
+        raise error
+    return variant, [item.data for item in saved]
 
 
 def _is_wanted(edge: Any) -> bool:
@@ -268,22 +277,24 @@ def _is_wanted(edge: Any) -> bool:
         return True
 
 
-def _is_intact(saved: Any) -> bool:
-    try:
-        saved.unpack()
-    except RuntimeError:
-        return False
-    return True
+def _register_hooks(ctx: Any, output: Tensor) -> None:
+    """Torch would call them with None when only other outputs have gradients. Eager does not."""
+    hooks: Any = output._backward_hooks
+    ctx.hooks = {**ctx.hooks, output.output_nr: hooks}
 
+    def call_hooks(grad: Tensor | None) -> Tensor | None:
+        for hook in list(hooks.values()) if grad is not None else ():
+            grad = grad if (changed := hook(grad)) is None else changed
+        return grad
 
-def _note_hook(ctx: Any, tensor: Tensor) -> None:
-    ctx.hooked = {*ctx.hooked, tensor.output_nr}
-    _C._FunctionBase._register_hook_dict(ctx, tensor)
+    output._backward_hooks = OrderedDict({0: call_hooks})
+    _C._FunctionBase._register_hook_dict(ctx, output)
+    output._backward_hooks = hooks
 
 
 # Skip the Python wrappers that torch puts round both directions.
 _apply = super(torch.autograd.function._SingleLevelFunction, CompiledFunction).apply
 _context: Any = CompiledFunction._backward_cls
 _context.apply = CompiledFunction.backward
-_context._register_hook_dict = _note_hook
-_context.numbers = _context.hooked = ()
+_context._register_hook_dict = _register_hooks
+_context.numbers, _context.hooks = (), {}

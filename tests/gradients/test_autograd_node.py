@@ -190,6 +190,8 @@ def test_hooks_on_outputs_that_get_their_whole_gradient():
     inputs, seen = (leaf(2, 3), leaf(4, 3), leaf(2)), []
     h, c = compiled(cell, *inputs).run(*inputs)
     h.register_hook(seen.append)
+    c.sum().backward(retain_graph=True)
+    assert seen == []
     (h * 2 + c).sum().backward()
     assert seen[0].eq(2).all()
 
