@@ -7,29 +7,36 @@ from collections.abc import Hashable
 from autodiff.ir import ops
 from autodiff.ir.graph import Block, Graph, Node, constant_key
 from autodiff.ir.ops.registry import PURE
+from autodiff.ir.sizes import Symbol
+from autodiff.ir.symbols import symbols_defined
 
 
 def eliminate_common_subexpressions(graph: Graph) -> bool:
-    return _merge_in(graph.block, {})
+    return _merge_in(graph.block, {}, set())
 
 
-def _merge_in(block: Block, available: dict[Hashable, Node]) -> bool:
+def _merge_in(block: Block, available: dict[Hashable, Node], bound: set[Symbol]) -> bool:
     changed = False
-    added = []
+    added: list[tuple[dict[Hashable, Node], Hashable]] = []
     for node in block.nodes:
+        if defined := symbols_defined(node):
+            if defined & bound:  # From here on the same constant may be another size.
+                available = {}
+            bound = bound | defined
         for inner in node.blocks:
             # A derivative that recomputes a value must not be made to save it instead.
-            changed |= _merge_in(inner, {} if node.op is ops.custom_gradient else available)
+            visible = {} if node.op is ops.custom_gradient else available
+            changed |= _merge_in(inner, visible, bound)
         if (key := _key(node)) is None:
             continue
         earlier = available.setdefault(key, node)
         if earlier is node:
-            added.append(key)
+            added.append((available, key))
         elif _may_stand_for(earlier, node):
             node.replace_with(earlier.outputs)
             changed = True
-    for key in added:
-        del available[key]
+    for table, key in added:
+        del table[key]
     return changed
 
 

@@ -8,7 +8,7 @@ from autodiff.ir import ops
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import POINTWISE, PRODUCT, REDUCTION, VIEW
-from autodiff.ir.sizes import Symbol
+from autodiff.ir.sizes import Expr, Symbol
 from autodiff.ir.symbols import symbols_defined, symbols_used
 from autodiff.ir.types import ScalarType
 from autodiff.passes.rewrite import is_plain
@@ -58,6 +58,14 @@ def may_run_after(loop: Loop) -> bool:
 
 def symbols_bound_in(loop: Loop) -> set[Symbol]:
     return {symbol for node in loop.body.nodes for symbol in symbols_defined(node)}
+
+
+def is_invariant(loop: Loop, value: Value) -> bool:
+    """A constant stands outside the body, but may be a size that each step binds anew."""
+    literal = value.literal
+    if isinstance(literal, Expr):
+        return literal.symbols.isdisjoint(symbols_bound_in(loop))
+    return value.block is not loop.body
 
 
 def cannot_fail(node: Node) -> bool:

@@ -16,6 +16,7 @@ from autodiff.ir.sizes import Size, product
 from autodiff.ir.terms import matrix_transpose, move_dim
 from autodiff.ir.types import ScalarType, TensorType
 
+CONVOLUTIONS = (ops.convolution, ops.transposed_convolution)
 _DIMENSIONS = ("dim", "dims", "dim1", "dim2")
 _WIDE = (torch.float32, torch.float64, torch.int64)
 _DIFFERENT_ON_NUMBERS = (ops.pow, ops.bitwise_left_shift, ops.bitwise_right_shift)
@@ -38,6 +39,8 @@ def batching_rule(node: Node, varies: Sequence[bool]) -> BatchingRule | None:
         return _pointwise if _promotes_alike(node, varies) else None
     numbers = [value for value in node.inputs if not isinstance(value.type, TensorType)]
     if op is ops.assert_ or all(value.is_constant for value in numbers):
+        if op in CONVOLUTIONS:
+            return None if varies[1] else _in_batch
         if op in _RULES:
             return _RULES[op]
         names = [parameter.name for parameter in op.parameters]
@@ -116,23 +119,38 @@ def _moving_slice(node: Node, trips: Size, x: Value, dim: int, start: Steps, *re
     return move_dim(ops.gather(move_dim(x, dim, 0), index), 1, dim + 1)
 
 
-def _merge_steps(stacked: Value) -> Value:
+def merge_steps(stacked: Value) -> Value:
     return ops.reshape(stacked, (product(stacked.sizes[:2]), *stacked.sizes[2:]))
 
 
 def _mm(node: Node, trips: Size, x: Any, y: Any) -> Value:
     rows, columns = node.output.sizes
     if not isinstance(y, Steps):
-        return ops.reshape(ops.mm(_merge_steps(x.stacked), y), (trips, rows, columns))
+        return ops.reshape(ops.mm(merge_steps(x.stacked), y), (trips, rows, columns))
     if isinstance(x, Steps):
         return ops.bmm(x.stacked, y.stacked)
-    flat = ops.mm(_merge_steps(matrix_transpose(y.stacked)), matrix_transpose(x))
+    flat = ops.mm(merge_steps(matrix_transpose(y.stacked)), matrix_transpose(x))
     return matrix_transpose(ops.reshape(flat, (trips, columns, rows)))
 
 
 def _bmm(node: Node, trips: Size, x: Any, y: Any) -> Value:
-    flat = ops.bmm(*(_merge_steps(_stacked(arg, trips)) for arg in (x, y)))
+    flat = ops.bmm(*(merge_steps(_stacked(arg, trips)) for arg in (x, y)))
     return ops.reshape(flat, (trips, *node.output.sizes))
+
+
+def _in_batch(node: Node, trips: Size, *args: Any) -> Any:
+    """For ops on images: the steps join the batch, in every operand but a convolution's weight."""
+    operands = []
+    for parameter, arg in zip(node.op.parameters, args, strict=True):
+        if parameter.name == "size":
+            arg = (trips * arg[0], *arg[1:])
+        elif parameter.kind == "Tensor" and parameter.name != "weight":
+            arg = merge_steps(_stacked(arg, trips))
+        operands.append(arg)
+    results = node.op(*operands)
+    if not node.op.returns_many:
+        return ops.reshape(results, (trips, *node.output.sizes))
+    return [ops.reshape(x, (trips, *y.sizes)) for x, y in zip(results, node.outputs, strict=True)]
 
 
 def _gather(node: Node, trips: Size, x: Any, *indices: Any) -> Value:
@@ -168,4 +186,7 @@ _RULES: dict[Op, BatchingRule] = {
     ops.bmm: _bmm,
     ops.gather: _gather,
     ops.item: _item,
+    **dict.fromkeys(
+        (ops.average_pool, ops.average_unpool, ops.max_pool, ops.max_unpool), _in_batch
+    ),
 }

@@ -9,7 +9,7 @@ from autodiff.ir.ops.control import Loop
 from autodiff.ir.terms import filled
 from autodiff.ir.types import INT, TensorType
 from autodiff.passes.dce import keep_outputs
-from autodiff.passes.loops.analysis import always_runs, loops_in
+from autodiff.passes.loops.analysis import always_runs, is_invariant, loops_in
 from autodiff.passes.loops.rows import sliced_input
 from autodiff.passes.rewrite import made_by
 
@@ -33,9 +33,9 @@ def _carried_elsewhere(loop: Loop) -> set[int]:
     first_with: dict[tuple[Value, Value], tuple[Value, Value]] = {}
     for at, (carried, final) in enumerate(zip(loop.carried, loop.finals, strict=True)):
         initial, updated = loop.node.inputs[at + 2], loop.body.results[at + 1]
-        if updated is carried or updated is initial:
+        if updated is carried or (updated is initial and is_invariant(loop, updated)):
             found = initial, initial
-        elif updated.block is not loop.body and not carried.uses and always_runs(loop):
+        elif not carried.uses and is_invariant(loop, updated) and always_runs(loop):
             found = initial, updated
         else:
             found = _as_counter(loop, carried, initial, updated) or first_with.setdefault(
@@ -80,10 +80,10 @@ def _known_stack(loop: Loop, step: Value, kind: TensorType) -> Value | None:
     if source := sliced_input(loop, step):
         whole, rows = source
         return rows.read(whole)
-    if (full := made_by(step, ops.full)) and full.inputs[1].block is not loop.body:
+    if (full := made_by(step, ops.full)) and is_invariant(loop, full.inputs[1]):
         return filled(kind, full.inputs[1])
     if step is loop.index:
         return ops.iota(loop.trips, kind.device)
-    if step.block is loop.body:
+    if not is_invariant(loop, step):
         return None
     return ops.expand(step, kind.sizes) if isinstance(step.type, TensorType) else filled(kind, step)

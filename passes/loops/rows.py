@@ -123,4 +123,4 @@ def sliced_input(loop: Loop, value: Value) -> tuple[Value, Rows] | None:
     if node is None or node.op not in (ops.select, ops.window) or node.inputs[0].block is loop.body:
         return None
     rows = rows_of(loop, node)
-    return rows and (node.inputs[0], rows)
+    return (node.inputs[0], rows) if rows else None

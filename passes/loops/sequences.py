@@ -13,7 +13,7 @@ from autodiff.ir.ops.control import Loop, counted_loop
 from autodiff.ir.ops.registry import POINTWISE, PRODUCT, PURE, REDUCTION, VIEW
 from autodiff.ir.sizes import hint_of
 from autodiff.ir.types import CPU, ScalarType, TensorType
-from autodiff.passes.loops.batching_rules import Steps, batching_rule
+from autodiff.passes.loops.batching_rules import CONVOLUTIONS, Steps, batching_rule
 from autodiff.passes.loops.rows import sliced_input
 from autodiff.passes.rewrite import is_plain, made_by
 
@@ -51,7 +51,7 @@ def is_better_outside(loop: Loop, node: Node) -> bool:
     op, flags = node.op, [varies(loop, value) for value in node.inputs]
     if not node.outputs or not _fits_in_memory(loop, node):
         return False
-    if PRODUCT in op.traits:
+    if PRODUCT in op.traits or op in CONVOLUTIONS:
         reuses = op is not ops.bmm and not all(flags[:2])
         return reuses and batching_rule(node, flags) is not None
     native = op in _NATIVE or op.expansion is not None or op.traits & {POINTWISE, VIEW, REDUCTION}

@@ -27,6 +27,7 @@ from autodiff.passes.loops.accumulators import (
     keep_terms,
 )
 from autodiff.passes.loops.analysis import may_run_after, sequence_loops, symbols_bound_in
+from autodiff.passes.loops.batching_rules import merge_steps
 from autodiff.passes.loops.rows import rows_of
 from autodiff.passes.loops.sequences import Sequences, varies
 from autodiff.passes.rewrite import erase_unused, is_plain, made_by
@@ -137,7 +138,7 @@ def _reduces(link: tuple[Node, int]) -> bool:
 
 
 def _is_contractible(loop: Loop, core: Value) -> bool:
-    if made_by(core, ops.mm, ops.bmm):
+    if made_by(core, ops.mm, ops.bmm, ops.filter_gradient):
         return True
     scatter = scatter_into_zeros(core)
     return scatter is not None and (scatter.op is ops.scatter_add or bool(rows_of(loop, scatter)))
@@ -152,6 +153,9 @@ def _contract(sequences: Sequences, core: Value) -> Value | None:
     if node.op is ops.mm or node.op is ops.bmm:
         left, right = map(sequences.of, node.inputs)
         return node.op(matrix_transpose(_join_rows(matrix_transpose(left))), _join_rows(right))
+    if node.op is ops.filter_gradient:
+        images = (merge_steps(sequences.of(value)) for value in node.inputs[:2])
+        return ops.filter_gradient(*images, *node.args[2:])
     zeros, source = filled(core.type, 0), sequences.of(node.inputs[1])
     if rows := rows_of(loop, node):
         return rows.write(zeros, source)

@@ -109,7 +109,7 @@ def absorb_negation(node: Node, x: Any, y: Any, alpha: Any) -> Value | None:
 @ALGEBRA.on(ops.neg, ops.bitwise_not)
 def cancel_involution(node: Node, x: Any) -> Value | None:
     inner = made_by(x, node.op)
-    return inner and inner.inputs[0]
+    return inner.inputs[0] if inner else None
 
 
 @ALGEBRA.on(ops.detach, ops.clone, ops.abs, ops.floor, ops.ceil, ops.round, ops.trunc)

@@ -15,6 +15,7 @@ from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import BY_NAME, POINTWISE, VIEW, Op
 from autodiff.ir.sizes import Expr, Size, size_max, size_min
+from autodiff.ir.symbols import symbols_defined
 from autodiff.ir.terms import filled, unsqueeze
 from autodiff.ir.types import CPU, ScalarType, TensorType, is_complete
 from autodiff.passes.rewrite import Rules, fill_of, made_by
@@ -144,6 +145,8 @@ def take_decided_branch(node: Node, condition: Any) -> Any:
 
 @FOLDING.on(ops.if_, any_types=True)
 def forward_common_results(node: Node, condition: Any) -> Any:
+    if "binds" in node.attributes or any(symbols_defined(n) for b in node.blocks for n in b.nodes):
+        return None  # The same constant may be a different size in each arm.
     results = zip(node.outputs, *(block.results for block in node.blocks), strict=True)
     values = [then if then is otherwise else output for output, then, otherwise in results]
     if all(value is not output for value, output in zip(values, node.outputs, strict=True)):

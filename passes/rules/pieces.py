@@ -99,7 +99,8 @@ def chunk_into_parts(node: Node, x: Value) -> list[Value] | None:
 
 @PIECES.on(ops.select, ops.window)
 def read_what_was_written(node: Node, x: Value, dim: int, start: Any, *_: Any) -> Value | None:
-    slot, skipped = slot_of(node), []
+    slot = slot_of(node)
+    skipped: list[Value] = []
     while len(skipped) < _SEARCH_LIMIT:
         if (scatter := made_by(x, ops.select_scatter, ops.window_scatter)) is None:
             break

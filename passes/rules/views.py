@@ -25,13 +25,13 @@ def drop_view_that_changes_nothing(node: Node, *args: Any) -> Value | None:
 @VIEWS.on(ops.reshape, ops.expand)
 def skip_earlier_resize(node: Node, x: Value, size: Sequence[Size]) -> Value | None:
     inner = made_by(x, node.op)
-    return inner and node.op(inner.inputs[0], size)
+    return node.op(inner.inputs[0], size) if inner else None
 
 
 @VIEWS.on(ops.permute)
 def compose_permutations(node: Node, x: Value, dims: Sequence[int]) -> Value | None:
     inner = made_by(x, ops.permute)
-    return inner and ops.permute(inner.inputs[0], [inner.args[1][dim] for dim in dims])
+    return ops.permute(inner.inputs[0], [inner.args[1][dim] for dim in dims]) if inner else None
 
 
 @VIEWS.on(ops.permute)

@@ -83,11 +83,16 @@ def test_a_counter_becomes_the_index():
         "%a = aten::mul(%x, %u); %p = aten::mm(%a, %w)",
         "%a = aten::amax(%x, {[0, 1]}); %p = aten::item(%a)",
         "%p = aten::i0(%x)",
+        "%a = aten::reshape(%x, {[2, 3, 1]}); %k = aten::reshape(%w, {[3, 3, 1]});"
+        "%b = prim::Convolution(%a, %k, {[1]}, {[0]}, {[1]}, {1});"
+        "%p = aten::reshape(%b, {[2, 3]})",
     ],
 )
 def test_work_on_sliced_inputs_is_done_before_the_loop(lines):
-    graph = transform(recurrence(lines + "; %next = aten::mul(%h, %p)"), batch_before_loops)
-    assert set(body_kinds(graph, -1)) <= {"select", "item", "mul"}
+    graph = transform(
+        recurrence(lines + "; %next = aten::mul(%h, %p)"), hoist_invariants, batch_before_loops
+    )
+    assert set(body_kinds(graph, -1)) <= {"select", "item", "reshape", "mul"}
 
 
 def test_pointwise_work_stays_in_the_loop():

@@ -64,7 +64,8 @@ def simplified(lines, *passes, **options):
         ),
         (
             ZEROS + "%a = prim::Window(%x, {0}, {1}, {2}); %b = prim::Window(%y, {0}, {1}, {2});"
-            "%c = prim::WindowScatter(%zeros, %a, {0}, {0}); %r = prim::WindowScatter(%c, %b, {0}, {2})",
+            "%c = prim::WindowScatter(%zeros, %a, {0}, {0});"
+            "%r = prim::WindowScatter(%c, %b, {0}, {2})",
             ["Window", "Window", "FusedConcat"],
         ),
     ],
@@ -145,7 +146,8 @@ def test_an_error_is_not_raised_while_folding():
 def test_nested_slices_of_zeros_update_the_total():
     graph = simplified(
         ZEROS + "%row = prim::Full({[6]}, {0}, {float64}, {cpu}); %a = aten::sum(%y, {[0, 1]});"
-        "%b = aten::select_scatter(%row, %a, {0}, %i); %c = aten::select_scatter(%zeros, %b, {0}, %i);"
+        "%b = aten::select_scatter(%row, %a, {0}, %i);"
+        "%c = aten::select_scatter(%zeros, %b, {0}, %i);"
         "%r = aten::add(%c, %x)",
         update_slices,
     )
