@@ -46,8 +46,10 @@ def _convolution(x: Value, weight: Value, bias: Any, *options: Any) -> Any:
 _WITHOUT_A_FUNCTION: dict[str, Callable[..., Any]] = {
     "_convolution": _convolution,
     "alias": lambda x: x,
+    "clone": lambda x, memory_format=None: ops.clone(x),
     "contiguous": lambda x, memory_format=None: x,
     "copy_": _copy,
+    "detach": ops.detach,
     "index": _index,
     "lift_fresh": lambda x: x,
     "numpy_T": lambda x: ops.permute(x, tuple(reversed(range(x.rank)))),

@@ -18,7 +18,7 @@ from autodiff.ir.cloning import copy_node, inline_block
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import CONSTANT, POINTWISE, PURE
-from autodiff.ir.ops.script import ScriptOp, mutates
+from autodiff.ir.ops.script import ScriptOp, is_complex, mutates
 from autodiff.ir.sizes import Size
 from autodiff.ir.types import ScalarType, TensorType, Type, is_complete, is_tensor
 from autodiff.passes.dce import eliminate_dead_code
@@ -84,9 +84,10 @@ def _known(value: Value) -> Any:
 def _is_open(item: Any) -> bool:
     if isinstance(item, list):
         return any(map(_is_open, item))
-    return isinstance(item, Value) and not (
-        isinstance(item.type, (TensorType, ScalarType)) and is_complete(item.type)
-    )
+    if not isinstance(item, Value):
+        return isinstance(item, complex)
+    is_plain = isinstance(item.type, (TensorType, ScalarType)) and not is_complex(item.type)
+    return not (is_plain and is_complete(item.type))
 
 
 def _typed(node: Node) -> Any:

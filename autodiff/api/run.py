@@ -8,8 +8,11 @@ from typing import Any
 import torch
 
 from autodiff.ir.errors import ShapeError
-from autodiff.ir.graph import Graph, Value
+from autodiff.ir.graph import Graph, Node, Value
+from autodiff.ir.ops.registry import CONSTANT
 from autodiff.ir.ops.rules import same_device
+from autodiff.ir.sizes import Expr, Symbol, symbols_of
+from autodiff.ir.symbols import bound_by, symbols_defined
 from autodiff.ir.types import ListType, ScalarType, TensorType, Type, is_tensor, sizes_in, type_of
 from autodiff.runtime import deferred
 from autodiff.runtime.interpreter import Frame, Interpreter
@@ -42,6 +45,7 @@ def run(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
             raise TypeError(
                 f"the graph takes {_describe(at, value)}, but got {type(item).__name__}"
             )
+    _check_symbols(graph)
     _check_devices(graph.inputs, inputs)
     _check_sizes(graph.inputs, inputs)
     items = [_converted(item, value.type) for value, item in zip(graph.inputs, inputs, strict=True)]
@@ -65,6 +69,19 @@ def _is_instance(item: Any, kind: Type) -> bool:
 def _converted(item: Any, kind: Type) -> Any:
     is_number = isinstance(kind, ScalarType) and item is not None
     return _NUMBERS[kind.dtype][0](item) if is_number else item  # type: ignore[union-attr]
+
+
+def _check_symbols(graph: Graph) -> None:
+    unbound = {symbol for node in graph.nodes for symbol in _needed(node)}
+    unbound.difference_update(bound_by(graph.inputs), *map(symbols_defined, graph.walk()))
+    if unbound:
+        raise ShapeError(f"no input's type gives the size {min(map(str, unbound))} a value")
+
+
+def _needed(node: Node) -> frozenset[Symbol]:
+    item = node.attributes["value"] if node.op is CONSTANT and node.output.uses else ()
+    parts = item if isinstance(item, tuple) else (item,)
+    return symbols_of(*(part for part in parts if isinstance(part, Expr)))
 
 
 def _check_devices(values: Sequence[Value], inputs: Sequence[Any]) -> None:

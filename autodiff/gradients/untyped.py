@@ -6,6 +6,7 @@ ops and differentiated when it runs, and its gradient is the same node, one orde
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from autodiff.ir import ops
@@ -14,16 +15,18 @@ from autodiff.ir.cloning import copy_node, look_up
 from autodiff.ir.errors import CompileError
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.ops.registry import CONSTANT, GENERIC
-from autodiff.ir.ops.script import ScriptOp, mutates
+from autodiff.ir.ops.script import ScriptOp, is_complex, mutates
 from autodiff.ir.sizes import Expr
 from autodiff.ir.types import CPU, NONE, ListType, NamedType, Type, is_complete, is_tensor
 from autodiff.passes.shapes import propagate_shapes
 
+_MAKES_COMPLEX = re.compile("fft_|stft|complex|polar|view_as_complex|linalg_eig(vals)?$")
+
 
 def prepare_untyped(graph: Graph) -> Graph:
-    """The graph, changed in place or wrapped, with nothing left that the sweep cannot see through."""
+    """The graph, changed in place or wrapped, so that the sweep can see through all of it."""
     propagate_shapes(graph)
-    if mutates(graph) or any(map(_hides_dependencies, graph.walk())):
+    if mutates(graph) or any(map(_defeats_the_sweep, graph.walk())):
         return _wrap_graph(graph)
     for node in graph.nodes:
         if node.op in (ops.if_, ops.loop) and not _is_typed_core(node):
@@ -66,9 +69,12 @@ def _holds_tensors(kind: Type) -> bool:
     return isinstance(kind, NamedType) and kind.name.startswith("(")
 
 
-def _hides_dependencies(node: Node) -> bool:
-    """Gradients do not flow through lists, and a draw would come out differently a second time."""
-    if isinstance(node.op, ScriptOp) and node.op.draws:
+def _defeats_the_sweep(node: Node) -> bool:
+    """A second draw would differ, a list hides its tensors, and a `Tensor` may be complex."""
+    op = node.op
+    if isinstance(op, ScriptOp) and (op.draws or (op.call and _MAKES_COMPLEX.match(op.call.name))):
+        return True
+    if isinstance(op, ScriptOp) and any(is_complex(value.type) for value in node.inputs):
         return True
     return any(_holds_tensors(value.type) for value in node.outputs)
 
@@ -79,9 +85,9 @@ def _is_typed(node: Node) -> bool:
 
 def _is_typed_core(node: Node) -> bool:
     nested = [inner for block in node.blocks for inner in (*block.walk(), block.end)]
-    return all(
-        _is_typed(each) and not isinstance(each.op, ScriptOp) and each.op is not ops.list_construct
-        for each in (node, *nested)
+    return _is_typed(node) and all(
+        _is_typed(each) and not needs_deferring(each) and each.op is not ops.list_construct
+        for each in nested
     )
 
 

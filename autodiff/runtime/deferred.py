@@ -110,7 +110,7 @@ def _step(node: Node, recorder: Recorder, seeds: Iterator[int], *args: Any, **na
     run: Callable[..., Any] = functools.partial(node.op.eager, **named)
     if draws_randomly(node):
         run = functools.partial(_drawing_from, next(seeds), run)
-    return recorder.record(node, run, list(args), draws_randomly(node))
+    return recorder.record(node, run, list(args))
 
 
 def _drawing_from(seed: int, run: Callable[..., Any], *args: Any) -> Any:

@@ -6,7 +6,6 @@ lists, and which tensors share memory. What needs no gradient enters the record 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,9 +15,9 @@ from autodiff.ir import ops
 from autodiff.ir.builder import builder
 from autodiff.ir.errors import RunError
 from autodiff.ir.graph import Node, Value
-from autodiff.ir.ops.registry import NO_GRADIENT
-from autodiff.ir.ops.script import ScriptOp
-from autodiff.ir.types import is_differentiable, type_of
+from autodiff.ir.ops.registry import NO_GRADIENT, Op
+from autodiff.ir.ops.script import ScriptOp, is_complex
+from autodiff.ir.types import TensorType, is_differentiable
 from autodiff.passes.script_calls import attempt, emit_call
 
 
@@ -28,18 +27,26 @@ class _Entry(NamedTuple):
     value: Value
 
 
-def tensors_in(item: Any) -> Iterator[torch.Tensor]:
+def _leaves(item: Any) -> Iterator[Any]:
     if isinstance(item, (list, tuple)):
         for part in item:
-            yield from tensors_in(part)
-    elif isinstance(item, torch.Tensor):
+            yield from _leaves(part)
+    else:
         yield item
 
 
-def map_tensors(change: Callable[[torch.Tensor], Any], item: Any) -> Any:
+def _map_leaves(change: Callable[[Any], Any], item: Any, kind: type) -> Any:
     if isinstance(item, (list, tuple)):
-        return [map_tensors(change, part) for part in item]
-    return change(item) if isinstance(item, torch.Tensor) else item
+        return [_map_leaves(change, part, kind) for part in item]
+    return change(item) if isinstance(item, kind) else item
+
+
+def tensors_in(item: Any) -> Iterator[torch.Tensor]:
+    return filter(torch.is_tensor, _leaves(item))
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], item: Any) -> Any:
+    return _map_leaves(change, item, torch.Tensor)
 
 
 def _base(tensor: torch.Tensor) -> torch.Tensor:
@@ -70,35 +77,23 @@ class Recorder:
         self.track(tensor, ops.gather(_flat(self.value_of(tensor._base)), _positions(tensor)))
         return self._entries[id(tensor)].value
 
-    def record(self, node: Node, run: Callable[..., Any], args: list[Any], drew: bool) -> Any:
-        """Return `run(*args)`. It must give the same result each time, even if it `drew`."""
+    def record(self, node: Node, run: Callable[..., Any], args: list[Any]) -> Any:
+        """Return `run(*args)`, which must give the same result each time it is called."""
         op = node.op.core or node.op if isinstance(node.op, ScriptOp) else node.op
-        call = op.call if isinstance(op, ScriptOp) else None
-        passes_on = isinstance(op, ScriptOp) and call is None or op.kind in _PASS_TENSORS_ON
-        if passes_on or NO_GRADIENT in op.traits or not any(map(self.is_tracked, tensors_in(args))):
+        if not _computes(op) or not any(map(self.is_tracked, tensors_in(args))):
             return run(*args)
         values = map_tensors(self.value_of, args)
         target = args[0] if isinstance(op, ScriptOp) and op.mutates else None
-        old_base = self.value_of(_base(target)) if isinstance(target, torch.Tensor) else None
+        old_base = None if target is None else self.value_of(_base(target))
         result = _owning(run(*args), args)
-        wrote = old_base is not None and result is target
         produced = list(tensors_in(result))
-        if not wrote and not any(map(self._is_new, produced)):
-            return result
-        emitted = NotImplemented
-        if not drew:
-            emit = functools.partial(op, *values, **node.attributes)
-            emitted = attempt(emit) if call is None else emit_call(call, values)
-        outputs = list(emitted) if isinstance(emitted, (list, tuple)) else [emitted]
-        if wrote and isinstance(emitted, Value):
-            outputs = [ops.to(emitted, result.dtype)]
-        if len(outputs) != len(produced) or not all(map(_describes, outputs, produced)):
-            outputs = _left_to_torch(node, run, values, produced)
-        if wrote and old_base is not None:
-            self._write(result, old_base, outputs[0])
-        for tensor, value in zip(produced, outputs, strict=True):
-            if self._is_new(tensor):
-                self.track(tensor, value)
+        if old_base is not None and result is target:
+            (new,) = _emit(node, op, run, values, produced)
+            self._write(result, old_base, new)
+        elif any(map(self._is_new, produced)):
+            for tensor, value in zip(produced, _emit(node, op, run, values, produced), strict=True):
+                if self._is_new(tensor):
+                    self.track(tensor, value)
         return result
 
     def _is_new(self, tensor: torch.Tensor) -> bool:
@@ -113,7 +108,11 @@ class Recorder:
             self.track(target._base, ops.reshape(flat, old_base.sizes))
 
 
-_PASS_TENSORS_ON = ("prim::ListConstruct", "prim::ListUnpack")
+def _computes(op: Op) -> bool:
+    """The others only pass tensors on, or give results that have no gradient."""
+    if isinstance(op, ScriptOp):
+        return op.call is not None
+    return NO_GRADIENT not in op.traits and op not in (ops.list_construct, ops.list_unpack)
 
 
 def _flat(x: Value) -> Value:
@@ -138,11 +137,26 @@ def _owning(result: Any, args: list[Any]) -> Any:
     )
 
 
-def _describes(value: Any, tensor: torch.Tensor) -> bool:
-    return isinstance(value, Value) and value.type.with_requires_grad(False) == type_of(tensor)  # type: ignore[union-attr]
-
-
-def _left_to_torch(
-    node: Node, run: Callable[..., Any], values: list[Any], produced: list[torch.Tensor]
+def _emit(
+    node: Node, op: Op, run: Callable[..., Any], values: list[Any], produced: list[torch.Tensor]
 ) -> list[Value]:
-    raise NotImplementedError(node.kind)
+    """A value for each tensor that the node produced: in core ops, if they give the same types."""
+    types = [TensorType(tuple(y.shape), y.dtype, y.device) for y in produced]
+    operands = [item for item in _leaves(values) if isinstance(item, Value)]
+    emitted = NotImplemented
+    if not any(map(is_complex, [*types, *(value.type for value in operands)])):
+        if not isinstance(op, ScriptOp):
+            emitted = attempt(lambda: op(*values, **node.attributes))
+        elif op.call is not None and not op.draws:
+            emitted = emit_call(op.call, values)
+    outputs = list(_leaves(emitted))
+    if all(isinstance(output, Value) for output in outputs):
+        if [(y.sizes, y.dtype) for y in outputs] == [(kind.sizes, kind.dtype) for kind in types]:
+            return outputs
+
+    def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        copies = map(torch.clone, tensors)  # The op may write to them, or return a view of one.
+        return list(tensors_in(run(*_map_leaves(lambda _: next(copies), values, Value))))
+
+    types = [kind.with_requires_grad(True) for kind in types]
+    return builder().insert(ops.foreign, operands, types, name=node.kind, function=function).outputs

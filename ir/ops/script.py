@@ -9,6 +9,7 @@ from attrs import define
 
 from autodiff.ir.graph import Graph
 from autodiff.ir.ops.registry import PURE, Op, Parameter, declare
+from autodiff.ir.types import ScalarType, TensorType, Type
 
 
 class TorchCall(NamedTuple):
@@ -44,6 +45,11 @@ def script_op(
     traits = frozenset({PURE} if pure else ())
     parameters = (Parameter("Any...", "inputs"),)
     return ScriptOp(kind, parameters, (), returns_many, traits, None, eager, **details)
+
+
+def is_complex(kind: Type) -> bool:
+    """Core ops and their formulas are for real numbers: complex ones are left to torch."""
+    return isinstance(kind, (TensorType, ScalarType)) and kind.dtype.is_complex
 
 
 def mutates(graph: Graph) -> bool:

@@ -9,19 +9,20 @@ import torch
 from lark import Token
 
 from autodiff.ir import ops
-from autodiff.ir.builder import infer_types
-from autodiff.ir.errors import Location, ShapeError, UndecidableError, VerifyError
+from autodiff.ir.errors import Location, VerifyError
 from autodiff.ir.facts import SizeFacts
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.registry import BY_KIND, CONSTANT, NO_DEFAULT, Op
-from autodiff.ir.ops.script import ScriptOp
+from autodiff.ir.reader.checks import check_attribute, check_node
 from autodiff.ir.reader.declarations import read_constant, read_type
 from autodiff.ir.reader.items import ItemReader
 from autodiff.ir.reader.resolve import NoSuchOpError, pin_order, resolve
 from autodiff.ir.reader.syntax import Syntax, check_nesting, error_at, shorten
-from autodiff.ir.types import NONE, TENSOR, ListType, TensorType, Type, is_tensor
+from autodiff.ir.symbols import symbols_defined
+from autodiff.ir.types import TENSOR, Type
 from autodiff.ir.verify import Verifier
 
+_MOST_UNPACKED = 4096
 _WITH_BLOCKS = (ops.if_, ops.loop, ops.grad_of, ops.custom_gradient)
 _ARITHMETIC = {f"aten::{name}" for name in ("add", "sub", "rsub", "mul", "div", "floor_divide")}
 
@@ -61,13 +62,22 @@ class _GraphReader:
     def read(self, syntax: Syntax, depth: int) -> Graph:
         graph = self._graph
         self._block(graph.block, syntax, depth)
-        graph.block.set_results(_without_tuples(graph.outputs))
+        graph.block.set_results(_without_tuples(graph.outputs, syntax.children[3]))
         for node in reversed(graph.nodes):
             is_tuple = node.kind == "prim::TupleConstruct"
             if any(not v.uses and (is_tuple or v in self._traced_numbers) for v in node.outputs):
                 node.erase()
+        if any(map(symbols_defined, graph.walk())):
+            self._check_symbols(syntax)
         pin_order(graph)
         return graph
+
+    def _check_symbols(self, syntax: Syntax) -> None:
+        """Only the whole graph shows whether a size is used before the node that binds it."""
+        try:
+            self._verifier.run()
+        except VerifyError as error:
+            raise error_at(syntax, str(error)) from None
 
     def _block(self, block: Block, syntax: Syntax, depth: int) -> Block:
         check_nesting(syntax, depth)
@@ -110,29 +120,32 @@ class _GraphReader:
                 raise error_at(kind, f"{kind} has one output, no inputs and no blocks")
             self._define(declared[0][0], self._constant(kind, _by_name(settings), types[0]))
             return
-        attributes = {key: self._text.items.read(item) for key, item in _by_name(settings).items()}
-        if "Subgraph" in attributes or "runner" in attributes:
-            raise error_at(settings, "a subgraph is defined after its graph, by `with`")
         self._restore_number(kind, inputs, types)
         op = self._op(kind, inputs, types)
+        attributes = self._attributes(op, settings)
         if "Subgraph" in op.attribute_names:
             attributes["Subgraph"] = self._text.subgraph(kind, depth + 1)
         if blocks and op not in _WITH_BLOCKS:
             raise error_at(blocks[0], f"{kind} has no blocks")
-        if isinstance(op, ScriptOp):
-            attributes = {} if kind == "aten::warn" else attributes
-            if attributes:
-                raise error_at(settings, f"{kind} has no attributes")
         defaults = [p.default for p in op.parameters[len(inputs) :] if p.default is not NO_DEFAULT]
         inputs += map(self._graph.constant, defaults)
         node = Node(op, inputs, [each or TENSOR for each in types], attributes)
         node.move_before(block.end)
         for inner in blocks:
             self._block(node.add_block(Block(self._graph)), inner, depth + 1)
-        self._check(node, kind, types)
+        check_node(self._verifier, node, kind, types)
         node.location = Location(self._text.file, kind.line)
         for (name, _), output in zip(declared, node.outputs, strict=True):
             self._define(name, output)
+
+    def _attributes(self, op: Op, settings: Syntax) -> dict[str, Any]:
+        if op.kind == "aten::warn":  # It has a serial number, and does nothing here.
+            return {}
+        attributes = {}
+        for name, syntax in _by_name(settings).items():
+            item = attributes[str(name)] = self._text.items.read(syntax)
+            check_attribute(op, name, item)
+        return attributes
 
     def _op(self, kind: Token, inputs: list[Value], types: list[Type | None]) -> Op:
         stem, _, number = kind.rpartition("_")
@@ -143,7 +156,7 @@ class _GraphReader:
         except NoSuchOpError as error:
             raise error_at(kind, str(error)) from None
 
-    def _constant(self, where: Token, settings: dict[str, Syntax], kind: Type | None) -> Value:
+    def _constant(self, where: Token, settings: dict[Token, Any], kind: Type | None) -> Value:
         if len(settings) > 1 or not settings.keys() <= {"value", "name"}:  # A function has a name.
             raise error_at(where, f"{where} has one attribute, `value`")
         if not settings:
@@ -166,59 +179,25 @@ class _GraphReader:
             if number.dtype in (torch.float64, torch.int64) and number.node and not widens:
                 inputs[1] = self._graph.constant(number.node.attributes["value"].item())
 
-    def _check(self, node: Node, where: Token, declared: list[Type | None]) -> None:
-        try:
-            self._verifier.check_signature(node)
-            self._check_shapes(node, declared)
-            if node.op is not ops.deferred:
-                self._verifier.check_types(node)
-        except VerifyError as error:
-            raise error_at(where, f"{where}: {str(error).partition('): ')[2]}") from None
-        except Exception as error:
-            # Shape rules trust their callers, so on nonsense they may fail in any way.
-            shown = ", ".join(shorten(v.literal if v.is_constant else v.type) for v in node.inputs)
-            cause = error if isinstance(error, ShapeError) else f"these do not fit ({error})"
-            raise error_at(where, f"{where}({shown}): {cause}") from None
 
-    def _check_shapes(self, node: Node, declared: list[Type | None]) -> None:
-        """Sees through `*` too, which the verifier leaves alone, and types undeclared outputs."""
-        if node.op.shape_rule is None or any(map(_is_opaque, node.inputs)):
-            return
-        try:
-            inferred = infer_types(self._text.facts, node.op, node.inputs, node.attributes)
-        except UndecidableError:
-            return
-        for output, given, kind in zip(node.outputs, declared, inferred, strict=False):
-            output.type = given or kind
-        if node.op is not ops.list_construct:
-            found = [output.type for output in node.outputs]
-            self._verifier.expect(node, "its outputs", found, inferred)
-
-
-def _is_opaque(value: Value) -> bool:
-    kind = value.type
-    if kind == NONE or isinstance(kind, ListType):
-        return kind == NONE or not value.is_constant
-    return is_tensor(kind) and not isinstance(kind, TensorType)
-
-
-def _by_name(settings: Syntax) -> dict[str, Any]:
+def _by_name(settings: Syntax) -> dict[Token, Any]:
     found = {}
     for name, item in (setting.children for setting in settings.children) if settings else ():
         if name in found:
             raise error_at(name, f"the attribute {shorten(name)} is given twice")
-        found[str(name)] = item
+        found[name] = item
     return found
 
 
-def _without_tuples(results: list[Value]) -> list[Value]:
+def _without_tuples(results: list[Value], where: Token) -> list[Value]:
     """TorchScript returns several values as one tuple. Here they are the graph's outputs."""
-    flat, pending, opened = [], results[::-1], set()
-    while pending:
+    flat, pending = [], results[::-1]
+    for _ in range(len(results) + _MOST_UNPACKED + 1):
+        if not pending:
+            return flat
         value = pending.pop()
-        if value.node and value.node.kind == "prim::TupleConstruct" and value not in opened:
-            opened.add(value)
+        if value.node and value.node.kind == "prim::TupleConstruct":
             pending += value.node.inputs[::-1]
         else:
             flat.append(value)
-    return flat
+    raise error_at(where, f"the returned tuples hold more than {_MOST_UNPACKED} values")

@@ -8,14 +8,15 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from autodiff.ir import ops
 from autodiff.ir.graph import Graph, Value
-from autodiff.ir.ops.registry import BY_KIND, CONSTANT, NO_DEFAULT, RETURN, Op
-from autodiff.ir.ops.script import ScriptOp, mutates, script_op
+from autodiff.ir.ops.registry import BY_KIND, CONSTANT, NO_DEFAULT, RETURN, Op, Parameter
+from autodiff.ir.ops.script import ScriptOp, is_complex, mutates, script_op
 from autodiff.ir.reader.builtins import LIST_CHANGES, ON_ANYTHING, ON_NUMBERS
 from autodiff.ir.reader.torch_calls import accepts, aten_op, functional_op, overloads
 from autodiff.ir.types import NONE, AnyTensorType, ListType, NamedType, Type, is_tensor
 
-_POSITIONS = ("dim", "dims", "index", "size")
+_POSITIONS = ("dim", "dim1", "dim2", "dims", "index", "size")
 # On numbers, TorchScript's result has another type than ours.
 _RETYPING = ("aten::floor", "aten::ceil", "aten::pow")
 
@@ -56,28 +57,29 @@ def _is_ours(op: Op) -> bool:
 
 
 def _may_differ(op: Op, inputs: Sequence[Value], outputs: Sequence[Type | None]) -> bool:
-    """Core ops take positions that count from the front, and sizes that are constants."""
-    if NamedType("Scalar") in outputs or (op.returns_many is False and len(outputs) != 1):
+    """Whether TorchScript's op of this kind may mean something that the core op does not."""
+    types = [value.type for value in inputs]
+    if _is_ours(op):
+        return False
+    if NamedType("Scalar") in outputs or any(map(is_complex, types)):
         return True
-    if op.kind in _RETYPING and not any(is_tensor(value.type) for value in inputs):
-        return op.kind != "aten::pow" or all(
-            kind != value.type for kind in outputs for value in inputs
-        )
-    is_open = any(isinstance(value.type, AnyTensorType) for value in inputs)
-    for parameter, value in zip(op.parameters, inputs, strict=False):
-        item = value.literal
-        if parameter.kind == "int[]" and item is value:
-            return value.node is None or value.node.kind != "aten::size"
-        if parameter.name not in _POSITIONS:
-            continue
-        if item is value and (is_open or parameter.name == "dim") and parameter.kind == "int":
-            return True
+    if op.kind in _RETYPING and not any(map(is_tensor, types)):
+        return op.kind != "aten::pow" or not {*outputs} <= {None, *types}
+    is_open = any(isinstance(kind, AnyTensorType) for kind in (*types, *outputs))
+    pairs = zip(op.parameters, inputs, strict=False)
+    return not all(_is_plain(p, value, is_open) for p, value in pairs if p.name in _POSITIONS)
+
+
+def _is_plain(parameter: Parameter, value: Value, is_open: bool) -> bool:
+    """Core ops take constant sizes, and positions that count from the front."""
+    item = value.literal
+    if item is not value:
         parts = item if isinstance(item, tuple) else (item,)
-        if any(isinstance(part, int) and part < 0 for part in parts):
-            return True
-        if parameter.name == "dims" and not parts:
-            return True
-    return False
+        is_negative = any(isinstance(part, int) and part < 0 for part in parts)
+        return not is_negative and (bool(parts) or parameter.name != "dims")
+    if parameter.name == "index":
+        return not is_open and not isinstance(value.op, ScriptOp)
+    return value.op is ops.size
 
 
 def _script(kind: str, inputs: Sequence[Value], outputs: Sequence[Type | None]) -> ScriptOp | None:

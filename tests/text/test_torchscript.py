@@ -81,11 +81,11 @@ def convolution(x, w):
 def in_place(x, w):
     y = x * 2
     row = y[1]
-    y.relu_()
+    y.neg_()
     y += w[:3]
     y[0, 1:] = w[0, :3].exp()
-    row.mul_(w[5].clone())
-    return y.sin(), row.cos()
+    row.sub_(w[5].square())
+    return y.sin(), row.cos(), (w * w[0]).relu_()
 
 
 def no_formula(x, w):

@@ -1,0 +1,114 @@
+"""Each command, and the one line that an error prints."""
+
+import io
+import subprocess
+import sys
+
+import numpy
+import pytest
+import torch
+
+from autodiff.__main__ import main
+from autodiff.api.commands import PASSES
+from autodiff.ir.parser import parse
+
+TEXT = """\
+graph(%x : Float(n, 2),
+      %w : Float(2)):
+  %unused : Float(2) = aten::exp(%w)
+  %a : Float(n, 2) = aten::mul(%x, %w)
+  %b : Float(n, 2) = aten::mul(%x, %w)
+  %y : Float(n, 2) = aten::maximum(%a, %b)
+  return (%y)
+"""
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def call(command, *options, text=TEXT, status=0):
+        (tmp_path / "g.ir").write_bytes(text if isinstance(text, bytes) else text.encode())
+        assert main([command, "g.ir", *options]) == status
+        out, err = capsys.readouterr()
+        assert not (out if status else err)
+        return err if status else out
+
+    return call
+
+
+def test_show(cli):
+    assert cli("show") == TEXT
+    assert cli("show", text=TEXT.replace("\n", "\r\n").encode("utf-16")) == TEXT
+
+
+def test_standard_input(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\n  grahp():")))
+    assert main(["show"]) == 1
+    assert capsys.readouterr().err.startswith("<stdin>:2:3: error: expected 'graph'")
+
+
+def test_as_a_module():
+    command = [sys.executable, "-m", "autodiff", "show", "-"]
+    assert subprocess.run(command, input=TEXT, text=True, capture_output=True).stdout == TEXT
+
+
+def test_grad(cli):
+    assert "# df_output_vjps: [0, 1]" in cli("grad")
+    assert "prim::SumToSize" in str(parse(cli("grad", "--only", "df")))
+
+
+def test_opt_runs_only_the_passes_named(cli):
+    merged = cli("opt", "--passes", "cse")
+    assert merged.count("aten::mul") == 1 and "aten::exp" in merged
+    assert "aten::exp" not in cli("opt", "--passes", "cse, eliminate_dead_code")
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_each_pass_keeps_the_result(cli, name):
+    values = [
+        cli("run", text=text).partition("=")[2] for text in (TEXT, cli("opt", "--passes", name))
+    ]
+    assert values[0] == values[1]
+
+
+def test_unknown_pass(cli, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli("opt", "--passes", "dce,fuze")
+    assert "unknown pass 'fuze': did you mean fuse?" in capsys.readouterr().err
+
+
+def test_run(cli):
+    expected = "%y : Float(1, 2) = tensor([[3., 8.]])\n"
+    assert cli("run", "--input", "[3, 4]", "--input", "x=[[1, 2]]") == expected
+    numpy.save("x.npy", numpy.array([[1, 2]], dtype="float32"))
+    torch.save(torch.tensor([3.0, 4.0]), "w.pt")
+    assert cli("run", "--input", "x.npy", "--input", "w.pt") == expected
+    assert cli("run", "--size", "n=5").startswith("%y : Float(5, 2)")
+    assert cli("run") == cli("run") != cli("run", "--seed", "1")
+
+
+def test_draw(cli, tmp_path):
+    assert cli("draw").startswith("digraph")
+    assert cli("draw", "--grad", "-o", "g.dot") == ""
+    assert "gradient of w" in (tmp_path / "g.dot").read_text()
+
+
+UNTYPED = TEXT.replace("Float(n, 2)", "Tensor").replace("Float(2)", "Tensor")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "start"),
+    [
+        (["grad"], TEXT.replace("(%a, %b)", "(%a, %c)"), "g.ir:6:40: error: %c is not defined"),
+        (["run", "--input", "[1]"], "\n " + TEXT, "g.ir:2:2: error: the dtype or sizes are wrong"),
+        (["run", "--input", "z=1"], TEXT, "g.ir:1:1: error: the graph has no input called z"),
+        (["run", "--input", "open('f')"], TEXT, "g.ir:1:1: error: \"open('f')\" is not a .npy"),
+        (["run", "--input", "w=[1, 2]"], UNTYPED, "g.ir:4:17: error: The size of tensor a (3)"),
+        (["run", "--input", "gone.npy"], TEXT, "gone.npy: error: No such file"),
+        (["draw", "-o", "g.txt"], TEXT, "g.ir:1:1: error: g.txt does not end in"),
+    ],
+)
+def test_an_error_is_one_line(cli, arguments, text, start):
+    message = cli(*arguments, text=text, status=1)
+    assert message.startswith(start) and message.count("\n") == 1
