@@ -1,4 +1,4 @@
-"""Computing with number proxies: as polynomials, as guard code, or as IR, whichever is first able."""
+"""Computing with number proxies: as polynomials if it can, else as guard code, else as IR."""
 
 from __future__ import annotations
 

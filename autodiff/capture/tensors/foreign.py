@@ -23,7 +23,7 @@ from autodiff.ir.draws import fresh_key
 from autodiff.ir.graph import Value
 from autodiff.ir.sizes import Expr, Size, Symbol, symbols_of
 from autodiff.ir.types import BOOL, CPU, TensorType, Type, type_of
-from autodiff.passes.decompose.casts import _resolve as resolve_device
+from autodiff.passes.decompose.casts import resolve_device as resolve_device
 
 if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer

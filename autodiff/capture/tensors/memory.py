@@ -52,7 +52,7 @@ def stop_gradient(value: Value) -> Value:
 
 
 def keep_history(old: Value, new: Value) -> Value:
-    """After a write that autograd does not see: the new contents, with the old place in the tape."""
+    """After a write that autograd does not see: new contents, in the old place in the tape."""
     if not old.type.requires_grad:
         return new
     passes_on = build_block([new.type, old.type], lambda gradient, _: [gradient])

@@ -16,7 +16,7 @@ from autodiff.ir.sizes import Size, Symbol, substitute
 from autodiff.ir.types import TensorType
 
 FILLINGS = ("varied", "diagonal", "zeros", "ones")
-"""Ways to make data up. Between them they meet most preconditions, and move data-dependent sizes."""
+"""Made-up data. Between them they meet most preconditions, and move data-dependent sizes."""
 
 
 class Specimen(NamedTuple):

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from autodiff.capture.tensors.memory import allocate, own_value, stop_gradient
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.tape import new_leaf, pull_back
+from autodiff.gradients.sweep import nodes_since
 from autodiff.ir import ops
 from autodiff.ir.builder import builder, facts
 from autodiff.ir.graph import Node, Value
@@ -54,10 +55,7 @@ class _Level:
 
     def _reads_outer_tape(self) -> bool:
         """Whether the work done so far needs a gradient for any reason but this level's."""
-        nodes, node = [], self.start.next
-        while node is not builder().before:
-            nodes.append(node)
-            node = node.next
+        nodes = nodes_since(self.start)
         own = {value for node in nodes for value in node.outputs}
         reads = (value for node in nodes if node.op is not ops.detach for value in node.operands())
         return any(value.type.requires_grad and value not in own for value in reads)
@@ -88,6 +86,18 @@ def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
     if has_aux and not (isinstance(result, tuple) and len(result) == 2):
         raise RuntimeError("with has_aux=True the function must return a pair (output, aux)")
     return result if has_aux else (result, None)
+
+
+def check_differentiable(outputs: Sequence[Any]) -> None:
+    if not all(isinstance(x, torch.Tensor) and is_differentiable(x.dtype) for x in outputs):
+        raise RuntimeError("the differentiated function must return floating-point tensors")
+
+
+def flatten_like(cotangents: Any, structure: Any) -> list[Any]:
+    leaves, given = tree_flatten(cotangents)
+    if given != structure:
+        raise RuntimeError("the cotangents must have the structure of the function's result")
+    return leaves
 
 
 def _positions(argnums: Any, count: int) -> list[int]:
@@ -122,15 +132,11 @@ def vjp(tracer: Tracer, func: Any, *primals: Any, has_aux: bool = False) -> tupl
     level = _Level(tracer, primals)
     output, aux = split_aux(level.call(func, *level.primals), has_aux)
     outputs, structure = tree_flatten(output)
-    if not all(isinstance(x, torch.Tensor) and is_differentiable(x.dtype) for x in outputs):
-        raise RuntimeError("the differentiated function must return floating-point tensors")
+    check_differentiable(outputs)
     values = [tracer.value_of(x) for x in outputs]
 
     def pullback(cotangents: Any, retain_graph: bool = True, create_graph: Any = None) -> Any:
-        leaves, given = tree_flatten(cotangents)
-        if given != structure:
-            raise RuntimeError("the cotangents must have the structure of the function's result")
-        seeds = [tracer.value_of(leaf) for leaf in leaves]
+        seeds = [tracer.value_of(leaf) for leaf in flatten_like(cotangents, structure)]
         with tracer.working():
             for seed, value in zip(seeds, values, strict=True):
                 for have, want in zip(

@@ -1,0 +1,118 @@
+"""`grad`, `value_and_grad` and `vjp`: the transforms of `torch.func`, compiled."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from autodiff.api.jit import jit
+from autodiff.capture.tensors import transforms
+from autodiff.capture.tensors.tracer import current_tracer
+
+Argnums = int | tuple[int, ...]
+_REMEMBERED = 128  # So that `grad(f)(x)` in a loop compiles `f` once.
+
+
+@functools.lru_cache(_REMEMBERED)
+def grad(
+    fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False, *, strict: bool = False
+) -> Any:
+    """A compiled function that gives the gradient of `fn`, whose result has no dimensions.
+
+    `argnums` picks the arguments, each a tensor or a nested container of them. With `has_aux`,
+    `fn` returns `(output, aux)` and the result is `(gradient, aux)`.
+    """
+
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        return torch.func.grad(fn, argnums, has_aux)(*args, **kwargs)
+
+    return jit(_named(gradient, fn), strict=strict)
+
+
+@functools.lru_cache(_REMEMBERED)
+def value_and_grad(
+    fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False, *, strict: bool = False
+) -> Any:
+    """As `grad`, but the function returns `(value, gradient)`, or `((value, aux), gradient)`.
+
+    Both come from one graph, and torch's autograd takes no part unless an input requires it.
+    """
+
+    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
+        gradient, value = torch.func.grad_and_value(fn, argnums, has_aux)(*args, **kwargs)
+        return value, gradient
+
+    return jit(_named(value_and_gradient, fn), strict=strict)
+
+
+def _named(transformed: Any, fn: Any) -> Any:
+    name = getattr(fn, "__name__", type(fn).__name__)
+    transformed.__name__ = transformed.__qualname__ = f"{transformed.__name__}_of_{name}"
+    transformed.is_captured = True
+    return transformed
+
+
+_compiled = functools.lru_cache(_REMEMBERED)(jit)
+
+
+def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False, strict: bool = False) -> Any:
+    """`(output, pullback)`, with `aux` third if `has_aux`.
+
+    `pullback(cotangents)` gives a gradient for each primal, and may be called many times.
+    """
+    if tracer := current_tracer():
+        return transforms.vjp(tracer, fn, *primals, has_aux=has_aux)
+    if torch._C._are_functorch_transforms_active():
+        return torch.func.vjp(fn, *primals, has_aux=has_aux)
+    leaves, structure = tree_flatten(primals)
+    if not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
+        raise ValueError("every primal must be a tensor, or a nested container of tensors")
+    recording = torch.is_grad_enabled()
+    with torch.enable_grad():
+        targets = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in leaves]
+        result = _compiled(fn, strict=strict)(*tree_unflatten(targets, structure))
+    output, aux = transforms.split_aux(result, has_aux)
+    outputs, output_structure = tree_flatten(output)
+    transforms.check_differentiable(outputs)
+    recording = recording and _reaches_other_leaves(tree_flatten(result)[0], targets)
+
+    def pullback(cotangents: Any, retain_graph: bool = True, create_graph: Any = None) -> Any:
+        seeds = transforms.flatten_like(cotangents, output_structure)
+        taped = torch.is_grad_enabled() if create_graph is None else create_graph
+        taped = taped and (recording or any(seed.requires_grad for seed in seeds))
+        live = [at for at, output in enumerate(outputs) if output.requires_grad]
+        if not live:
+            return tree_unflatten([torch.zeros_like(x) for x in targets], structure)
+        gradients = torch.autograd.grad(
+            [outputs[at] for at in live],
+            targets,
+            [seeds[at] for at in live],
+            retain_graph=retain_graph,
+            create_graph=taped,
+            materialize_grads=True,
+        )
+        return tree_unflatten(list(gradients), structure)
+
+    if not recording:
+        output, aux = tree_map_only(torch.Tensor, torch.detach, (output, aux))
+    return (output, pullback, aux) if has_aux else (output, pullback)
+
+
+def _reaches_other_leaves(results: Sequence[Any], own: Sequence[torch.Tensor]) -> bool:
+    """Whether autograd's tape leads from the results to a leaf that is not one of `own`."""
+    known = set(map(id, own))
+    tensors = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
+    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(x).node for x in tensors]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if hasattr(node, "variable") and id(node.variable) not in known:
+            return True
+        earlier = {edge[0] for edge in node.next_functions} - seen - {None}
+        seen |= earlier
+        waiting += earlier
+    return False
