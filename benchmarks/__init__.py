@@ -1,0 +1,1 @@
+"""Step time, first-call time and saved bytes, beside the other ways to run the same programs."""

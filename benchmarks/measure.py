@@ -1,0 +1,88 @@
+"""Measure one contender on one workload, in this process, and print the result as JSON."""
+
+import json
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import torch
+
+from benchmarks.contenders import Step, as_tuple, make_step
+from benchmarks.workloads import WORKLOADS
+
+WARM_UP_SECONDS, TIMED_SECONDS, ROUNDS = 0.5, 1.5, 9
+TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}  # As a share of a tensor's largest element.
+
+
+def seconds_per_step(step: Step, device: str) -> float:
+    """The median of several rounds' means. TorchScript needs a few calls to optimise."""
+
+    def timed(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        if device != "cpu":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / count
+
+    timed(4)
+    guess = timed(max(int(WARM_UP_SECONDS / timed(2)), 1))
+    return statistics.median(timed(int(TIMED_SECONDS / ROUNDS / guess) + 1) for _ in range(ROUNDS))
+
+
+def saved_bytes(step: Step) -> int:
+    """Of the distinct storages that autograd keeps for backward, inputs and outputs included."""
+    storages = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        step()
+    return sum(storages.values())
+
+
+def worst_error(got: Sequence[Any], wanted: Sequence[torch.Tensor]) -> float:
+    errors = []
+    for item, reference in zip(got, wanted, strict=True):
+        tensor = item if isinstance(item, torch.Tensor) else torch.from_numpy(numpy.array(item))
+        gap = (tensor.detach().cpu() - reference.detach().cpu()).abs().max()
+        errors.append(
+            (gap / reference.detach().abs().max().clamp(min=1e-30).cpu()).nan_to_num(1).item()
+        )
+    return max(errors)
+
+
+def measure(name: str, contender: str, variant: str, device: str) -> dict[str, Any]:
+    workload = WORKLOADS[name]
+    args = workload.build(variant, device)
+    with torch.no_grad():
+        outputs = as_tuple(workload.program(*args))
+    pulls = [torch.randn_like(out) if out.dim() else torch.ones_like(out) for out in outputs]
+    wanted = make_step("eager", workload, args, pulls)()
+    if contender == "JAX":
+        import jax
+
+        jax.devices()  # Starting a library is no part of its first step.
+    start = time.perf_counter()
+    step = make_step(contender, workload, args, pulls)
+    step()
+    first = time.perf_counter() - start
+    seconds = seconds_per_step(step, device)
+    error = worst_error(step(), wanted)
+    return {
+        "seconds": seconds,
+        "first": first,
+        "saved": saved_bytes(step),
+        "failure": None if error <= TOLERANCE[args[0].dtype] else f"differs by {error:.1e}",
+    }
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    print(json.dumps(measure(*sys.argv[1:])))
