@@ -107,10 +107,11 @@ def _free_ancestors(reader: Node, free: set[Node], seen: set[Node]) -> list[Node
 
 
 def _extract(members: list[Node], free: set[Node], group_op: Op) -> Node:
-    """A node, not yet in the block, that holds copies of `members` and takes over their uses."""
+    """A node that holds copies of `members` and takes over their uses."""
     assert members[0].block is not None
     subgraph = Graph(members[0].block.graph.facts)
     group = Node(group_op, (), (), {"Subgraph": subgraph}, members[0].location)
+    group.move_before(members[0])
     renamed: dict[Value, Value] = {}
     copied: set[Node] = set()
     for member in members:

@@ -234,7 +234,7 @@ class SweepEmitter(Evaluator):
                 body(whole, stop - whole)
 
     def is_short(self, depth: int) -> bool:
-        """Whether the body is so short that a mask for each vector costs more than a second copy."""
+        """Whether a mask for each vector would cost more than a second copy of the body."""
         return sum(map(len, self.ready[depth + 1 :])) <= 6
 
     def innermost(self) -> None:

@@ -46,8 +46,9 @@ class EmittedProgram(Flow):
             self._tasks_using[buffer] = 0
         with self.module.function(ENTRY, I64, [PTR, PTR, PTR]) as code:
             super().__init__(code, target, code.parameters[2], code.constant(I64, 0))
-            for self._step, step in enumerate(self.steps):
+            for step in self.steps:
                 self.statements([step])
+                self._step += 1
             code.jump("failed")
             code.label("failed")
             code.ret(threads.read_slot(self.slots, threads.STATUS))

@@ -63,14 +63,13 @@ def plan_sweep(nest: Nest, target: Target, tiled: Axis | None = None, tile: int 
     writes = [store.target.offset for store in nest.stores]
     addresses = [*reads, *writes, *(item.size for item in items if item.op == "size")]
 
-    def coarseness(axis: Axis) -> float:
-        """The share of addresses in which this axis has the longer step, against each other axis."""
-        votes = 0
-        for offset in (*reads, *writes, *writes):
-            own = abs(estimate(linear_step(offset, axis) or 0))
-            others = (abs(estimate(linear_step(offset, other) or 0)) for other in nest.axes)
-            votes += sum((own > other) - (own < other) for other in others if own and other)
-        return votes
+    steps = [[_likely_step(offset, axis) for axis in nest.axes] for offset in (*reads, *writes * 2)]
+
+    def coarseness(axis: Axis) -> int:
+        """How often this axis takes a longer step through an address than another does."""
+        at = nest.axes.index(axis)
+        pairs = ((row[at], other) for row in steps for other in row if row[at] and other)
+        return sum((own > other) - (own < other) for own, other in pairs)
 
     levels: list[Level] = []
     for axis in sorted(nest.axes, key=coarseness, reverse=True):
@@ -129,6 +128,11 @@ def plan_sweep(nest: Nest, target: Target, tiled: Axis | None = None, tile: int 
     outer = [level for level in outer if level not in inner]
     levels = [*outer, vector, *inner]
     return Sweep(nest.axes, nest.stores, nest.checks, levels=levels, vector=len(outer), lanes=lanes)
+
+
+def _likely_step(offset: Size, axis: Axis) -> int:
+    step = linear_step(offset, axis)
+    return 0 if step is None else abs(estimate(step))
 
 
 def _adjacent(outer: Axis, inner: Axis, addresses: list[Size]) -> bool:
