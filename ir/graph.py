@@ -46,7 +46,11 @@ class Value(Term):
     @property
     def literal(self) -> Any:
         """The Python value of a constant; any other value as it is."""
-        return self.node.attributes["value"] if self.node and self.is_constant else self
+        node = self.node
+        if node is None or node.op is not CONSTANT:
+            return self
+        item = node.attributes["value"]
+        return self if isinstance(item, torch.Tensor) else item
 
     @property
     def users(self) -> list[Node]:

@@ -182,7 +182,7 @@ def is_tensor(kind: Type) -> bool:
 def is_complete(kind: Type) -> bool:
     """Whether no `Tensor` and no `*` hides anything in this type."""
     if isinstance(kind, TensorType):
-        return not any(size is UNKNOWN for size in kind.sizes)
+        return UNKNOWN not in kind.sizes
     if isinstance(kind, ListType):
         return is_complete(kind.element)
     return not isinstance(kind, AnyTensorType)

@@ -7,11 +7,10 @@ from autodiff.ir.builder import Builder
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.ops.registry import COSTLY, POINTWISE, VIEW
 from autodiff.ir.types import ScalarType, TensorType
-from autodiff.passes.loops.analysis import cannot_fail, loops_in
+from autodiff.passes.loops.analysis import cannot_fail, has_undefined_values, loops_in
 from autodiff.passes.rules.folding import move_out
 
 _MOST_NODES = 8
-_ON_UNDEFINED = (ops.autograd_zero, ops.autograd_add, ops.any_defined, ops.defined_if, ops.grad_of)
 
 
 def flatten_small_branches(graph: Graph) -> bool:
@@ -19,7 +18,7 @@ def flatten_small_branches(graph: Graph) -> bool:
     branches = {
         node: None for loop in loops_in(graph.block) for node in loop.body.nodes if _is_small(node)
     }
-    if not branches or any(node.op in _ON_UNDEFINED for node in graph.walk()):
+    if not branches or has_undefined_values(graph):
         return False
     for node in branches:
         with Builder(node):

@@ -12,6 +12,9 @@ from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.registry import CONSTANT, PURE, Op, Trait
 from autodiff.ir.types import ListType, ScalarType, TensorType, Type, is_complete
 
+SEARCH_LIMIT = 64
+"""How many parts or earlier nodes a rule may look at, which keeps a pass linear."""
+
 Rule: TypeAlias = Callable[..., Any]
 """Takes a node and its arguments, and returns None or what stands for its output or outputs."""
 
@@ -132,9 +135,10 @@ def is_plain(node: Node) -> bool:
     if len(node.inputs) < len(parameters) - node.op.variadic:
         return False
     for at, value in enumerate(node.inputs):
-        if value.is_constant:
+        kind = value.type
+        if (type(kind) is TensorType and is_complete(kind)) or value.is_constant:
             continue
-        if not is_complete(value.type) or isinstance(value.type, ListType):
+        if not is_complete(kind) or isinstance(kind, ListType):
             return False
         if at < len(parameters) and parameters[at].name in ("dim", "keepdim", "length", "step"):
             return False
@@ -142,9 +146,11 @@ def is_plain(node: Node) -> bool:
 
 
 def made_by(value: Any, *candidates: Op) -> Node | None:
-    """The plain node that computes `value`, if its op is one of these."""
+    """The plain node that computes `value`, if its op is one of these and it is not too wide."""
     node = value.node if isinstance(value, Value) else None
-    return node if node is not None and node.op in candidates and is_plain(node) else None
+    if node is None or node.op not in candidates:
+        return None
+    return node if len(node.inputs) + len(node.outputs) <= SEARCH_LIMIT and is_plain(node) else None
 
 
 def fill_of(value: Any) -> Any:

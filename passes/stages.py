@@ -14,7 +14,7 @@ from autodiff.passes.loops.analysis import has_loops
 from autodiff.passes.loops.batch import batch_before_loops
 from autodiff.passes.loops.buffers import stack_written_buffers
 from autodiff.passes.loops.carried import simplify_loop_outputs
-from autodiff.passes.loops.hoist import hoist_invariants
+from autodiff.passes.loops.hoist import hoist_invariants, hoist_out_of_branches
 from autodiff.passes.loops.sink import sink_after_loops
 from autodiff.passes.loops.sums import sum_after_loops
 from autodiff.passes.pipeline import Pipeline
@@ -42,6 +42,7 @@ LOOPS = Pipeline(
 OPTIMIZE = Pipeline(CLEAN_UP, LOOPS)
 
 _FINISH = Pipeline(
+    hoist_out_of_branches,
     flatten_small_branches,
     update_slices,  # After the loop rewrites, which look for the scatters into zeros.
 )

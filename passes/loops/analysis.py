@@ -13,6 +13,7 @@ from autodiff.ir.symbols import symbols_defined, symbols_used
 from autodiff.ir.types import ScalarType
 from autodiff.passes.rewrite import is_plain
 
+ON_UNDEFINED = {ops.autograd_zero, ops.autograd_add, ops.any_defined, ops.defined_if, ops.grad_of}
 _DIVISIONS = {ops.floor_divide, ops.trunc_divide, ops.remainder, ops.fmod, ops.pow}
 _SAFE_ON_NUMBERS = {
     *(ops.add, ops.sub, ops.mul, ops.neg, ops.abs, ops.maximum, ops.minimum, ops.where),
@@ -35,6 +36,11 @@ def loops_in(block: Block) -> Iterator[Loop]:
 
 def has_loops(graph: Graph) -> bool:
     return next(loops_in(graph.block), None) is not None
+
+
+def has_undefined_values(graph: Graph) -> bool:
+    """Whether a branch may be all that keeps an op from a gradient that is None."""
+    return any(node.op in ON_UNDEFINED for node in graph.walk())
 
 
 def sequence_loops(graph: Graph) -> Iterator[Loop]:

@@ -8,11 +8,9 @@ from autodiff.ir import ops
 from autodiff.ir.builder import Builder
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.ops.control import Loop
-from autodiff.ir.ops.registry import REDUCTION
 from autodiff.ir.sizes import Size
 from autodiff.ir.types import ScalarType
 from autodiff.passes.loops.analysis import Barriers, sequence_loops
-from autodiff.passes.loops.batching_rules import batching_rule
 from autodiff.passes.loops.sequences import (
     Sequences,
     can_leave,
@@ -71,9 +69,6 @@ def _is_goal(loop: Loop, node: Node) -> bool:
         return True
     if node.op is ops.gather:  # An embedding: its gradient is then one scatter.
         return not varies(loop, node.inputs[0]) and node.output.type.requires_grad
-    if REDUCTION in node.op.traits and node.output.type.numel == 1:
-        # It mixes the rows of the batch, which would keep threads from sharing them out.
-        return bool(loop.carried) and batching_rule(node, [True, False, False]) is not None
     return is_better_outside(loop, node)
 
 

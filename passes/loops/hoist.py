@@ -4,14 +4,44 @@ from __future__ import annotations
 
 from autodiff.ir import ops
 from autodiff.ir.cloning import copy_node
-from autodiff.ir.graph import Graph, Node, Value
+from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import CONSTANT, PURE
-from autodiff.passes.loops.analysis import Barriers, always_runs, cannot_fail, loops_in
+from autodiff.passes.loops.analysis import (
+    Barriers,
+    always_runs,
+    cannot_fail,
+    has_undefined_values,
+    loops_in,
+)
 
 
 def hoist_invariants(graph: Graph) -> bool:
     return any([_hoist(loop) for loop in loops_in(graph.block)])
+
+
+def hoist_out_of_branches(graph: Graph) -> bool:
+    """Work in an arm is done once, whether or not a step takes the arm. For lowered graphs."""
+    loops = [
+        loop for loop in loops_in(graph.block) if any(n.op is ops.if_ for n in loop.body.nodes)
+    ]
+    if not loops or has_undefined_values(graph):
+        return False
+    return any([_speculate(loop, [loop.body], Barriers()) for loop in loops])
+
+
+def _speculate(loop: Loop, blocks: list[Block], barriers: Barriers) -> bool:
+    changed = False
+    for node in blocks[-1].nodes:
+        invariant = node.op is not ops.full and all(x.block not in blocks for x in node.inputs)
+        if invariant and cannot_fail(node) and not barriers.hold_back(node):
+            node.move_before(loop.node)
+            changed = True
+            continue
+        for arm in node.blocks if node.op is ops.if_ else ():
+            changed |= _speculate(loop, [*blocks, arm], barriers)
+        barriers.stays(node)
+    return changed
 
 
 def _hoist(loop: Loop) -> bool:

@@ -13,12 +13,13 @@ from autodiff.ir.ops.control import Loop, counted_loop
 from autodiff.ir.ops.registry import POINTWISE, PRODUCT, PURE, REDUCTION, VIEW
 from autodiff.ir.sizes import hint_of
 from autodiff.ir.types import CPU, ScalarType, TensorType
+from autodiff.passes.loops.analysis import ON_UNDEFINED
 from autodiff.passes.loops.batching_rules import CONVOLUTIONS, Steps, batching_rule
 from autodiff.passes.loops.rows import sliced_input
 from autodiff.passes.rewrite import is_plain, made_by
 
 _BUFFER_LIMIT = 1 << 30
-"""Bytes. A product whose results for all steps would take more stays in its loop."""
+"""Bytes. An op whose operands and results for all steps would take more stays in its loop."""
 
 _RESHAPING = (ops.reshape, ops.permute, ops.expand)
 _NATIVE = {
@@ -40,27 +41,32 @@ def can_leave(loop: Loop, node: Node) -> bool:
         return False
     if not all(isinstance(value.type, (TensorType, ScalarType)) for value in node.outputs):
         return False
-    if node.op in (ops.autograd_add, ops.any_defined, ops.defined_if):
-        return False  # Their operands may be undefined.
+    if node.op in ON_UNDEFINED:
+        return False
     pure = PURE in node.op.traits or node.op is ops.assert_
     return pure and any(varies(loop, value) for value in node.inputs)
 
 
 def is_better_outside(loop: Loop, node: Node) -> bool:
-    """Products that reuse an operand, and ops without a kernel, which would hold the loop back."""
+    """Products that reuse an operand, totals, and ops without a kernel."""
     op, flags = node.op, [varies(loop, value) for value in node.inputs]
     if not node.outputs or not _fits_in_memory(loop, node):
         return False
+    if REDUCTION in op.traits:
+        # A total mixes the rows of a batch, which keeps threads from sharing them out.
+        is_total = node.outputs[0].type.numel == 1 and node.inputs[0].type.numel != 1
+        return is_total and bool(loop.carried) and batching_rule(node, flags) is not None
     if PRODUCT in op.traits or op in CONVOLUTIONS:
         reuses = op is not ops.bmm and not all(flags[:2])
         return reuses and batching_rule(node, flags) is not None
-    native = op in _NATIVE or op.expansion is not None or op.traits & {POINTWISE, VIEW, REDUCTION}
+    native = op in _NATIVE or op.expansion is not None or op.traits & {POINTWISE, VIEW}
     # Without carried values, the loop is no more than what this op would be given.
     return not native and bool(loop.carried)
 
 
 def _fits_in_memory(loop: Loop, node: Node) -> bool:
-    size = hint_of(loop.trips * sum(x.type.numel * x.dtype.itemsize for x in node.outputs))
+    values = [*node.outputs, *(value for value in node.inputs if varies(loop, value))]
+    size = hint_of(loop.trips * sum(x.type.numel * x.dtype.itemsize for x in values))
     return size is None or size <= _BUFFER_LIMIT
 
 

@@ -10,12 +10,9 @@ from autodiff.ir.graph import Node, Value
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size
 from autodiff.ir.terms import unsqueeze
-from autodiff.passes.rewrite import Rules, is_used_once, made_by, may_drop
+from autodiff.passes.rewrite import SEARCH_LIMIT, Rules, is_used_once, made_by, may_drop
 
 PIECES = Rules()
-
-_SEARCH_LIMIT = 64
-"""How many parts or earlier writes one slice is compared with, which keeps the rules linear."""
 
 
 class Slot(NamedTuple):
@@ -64,7 +61,7 @@ def _read(node: Node, rows: Value, slot: Slot, offset: Size) -> Value:
 
 def _part_holding(concat: Node, slot: Slot) -> tuple[Value, Size] | None:
     dim, offset = concat.attributes["dim"], 0
-    if dim != slot.dim or len(concat.inputs) > _SEARCH_LIMIT:
+    if dim != slot.dim:
         return None
     for part in concat.inputs:
         if Slot(dim, offset, part.sizes[dim]).contains(slot):
@@ -101,7 +98,7 @@ def chunk_into_parts(node: Node, x: Value) -> list[Value] | None:
 def read_what_was_written(node: Node, x: Value, dim: int, start: Any, *_: Any) -> Value | None:
     slot = slot_of(node)
     skipped: list[Value] = []
-    while len(skipped) < _SEARCH_LIMIT:
+    while len(skipped) < SEARCH_LIMIT:
         if (scatter := made_by(x, ops.select_scatter, ops.window_scatter)) is None:
             break
         base, source = scatter.inputs[:2]
@@ -160,7 +157,7 @@ def concatenate_writes_that_cover(node: Node, x: Value, _: Value, dim: int, *__:
 def _origin(part: Value, dim: int) -> tuple[Value, Slot] | None:
     """The tensor whose rows along `dim` this part is, and which rows."""
     if chunk := made_by(part, ops.constant_chunk):
-        if chunk.attributes["dim"] != dim or len(chunk.outputs) > _SEARCH_LIMIT:
+        if chunk.attributes["dim"] != dim:
             return None
         length = part.sizes[dim]
         return chunk.inputs[0], Slot(dim, chunk.outputs.index(part) * length, length)

@@ -91,6 +91,15 @@ def slice_before_expanding(node: Node, x: Value, dim: int, start: Any, *rest: An
     return ops.expand(source, node.output.sizes)
 
 
+@VIEWS.on(ops.window)
+def slice_before_permuting(node: Node, x: Value, dim: int, start: Any, *rest: Any) -> Value | None:
+    """So a slab of a transposed weight has a gradient in the weight's own layout."""
+    if (inner := made_by(x, ops.permute)) is None or isinstance(start, Value):
+        return None
+    source, dims = inner.args
+    return ops.permute(ops.window(source, dims[dim], start, *rest), dims)
+
+
 @VIEWS.on(ops.select)
 def select_before_reshaping(node: Node, x: Value, dim: int, index: Any) -> Value | None:
     """For a constant index into a dimension that the reshape leaves as it is."""

@@ -10,7 +10,7 @@ from autodiff.passes.loops.batch import batch_before_loops
 from autodiff.passes.loops.buffers import stack_written_buffers
 from autodiff.passes.loops.carried import simplify_loop_outputs
 from autodiff.passes.loops.checkpoint import checkpoint_loops
-from autodiff.passes.loops.hoist import hoist_invariants
+from autodiff.passes.loops.hoist import hoist_invariants, hoist_out_of_branches
 from autodiff.passes.loops.sink import sink_after_loops
 from autodiff.passes.loops.sums import sum_after_loops
 from autodiff.passes.stages import lower, optimize
@@ -206,6 +206,18 @@ def test_a_loop_within_its_budget_is_left_alone():
     graph = read(recurrence(STEP, "50"))
     checkpoint_loops(graph, 1 << 20)
     assert len(loops(graph)) == 1
+
+
+def test_a_loss_for_each_step_is_summed_after_the_loop():
+    lines = STEP + "%p = aten::sum(%next, {[0, 1]}); %q = aten::mul(%p, %t)"
+    text = recurrence(lines, stacked="%q", row="").replace("(5, )", "(5)")
+    assert body_kinds(transform(text, sink_after_loops)) == ["select", "mul"]
+
+
+def test_invariants_leave_a_branch():
+    lines = """%early = aten::lt(%t, {2}); %next : Double(2, 3) = prim::If(%early)
+        block0(): %e = aten::exp(%w); %a = aten::mm(%h, %e) -> (%a); block1(): -> (%h)"""
+    assert kinds(transform(recurrence(lines), hoist_out_of_branches, lowered=True))[0] == "exp"
 
 
 def test_a_small_branch_becomes_where():
