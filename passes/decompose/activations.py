@@ -20,6 +20,7 @@ from autodiff.passes.decompose.operands import (
     rounded_once,
     with_a_dimension,
 )
+from autodiff.passes.decompose.random import uniform_
 from autodiff.passes.decompose.table import decomposes
 
 SELU_ALPHA = 1.6732632423543772
@@ -91,7 +92,11 @@ def rrelu(
     inplace: bool = False,
 ) -> Any:
     require(lower <= upper, "the lower bound must not exceed the upper one")
-    return NotImplemented if training else leaky_relu(input, (lower + upper) / 2)
+    if not training:
+        return leaky_relu(input, (lower + upper) / 2)
+    require_floating(input)
+    slopes = uniform_(input.detach(), lower, upper)
+    return input * ops.where(input <= 0, slopes, 1)
 
 
 @decomposes("prelu", "F.prelu", layout="preserve")

@@ -22,10 +22,12 @@ from autodiff.passes.decompose.operands import (
     rounded_once,
     truth,
 )
-from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.table import Layout, decomposes
 
 
-def binary(*names: str, operator: str = "") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def binary(
+    *names: str, operator: str = "", layout: Layout = "pointwise"
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Register `emit(input, other)` under `names`, and as the operator and its reflection."""
 
     def register(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,10 +36,13 @@ def binary(*names: str, operator: str = "") -> Callable[[Callable[..., Any]], Ca
             usable = tensor and is_operand(input) and is_operand(other)
             return emit(input, other, **options) if usable else NotImplemented
 
-        decomposes(*names, layout="pointwise")(call)
+        decomposes(*names, layout=layout)(call)
         if operator:
+            reflected: Layout = (
+                "reflected" if operator in ("sub", "mod", "pow", "floordiv") else layout
+            )
             decomposes(f"Tensor.__{operator}__", layout="pointwise")(call)
-            decomposes(f"Tensor.__r{operator}__", layout="pointwise")(lambda x, y: call(y, x))
+            decomposes(f"Tensor.__r{operator}__", layout=reflected)(lambda x, y: call(y, x))
         return emit
 
     return register
@@ -68,7 +73,7 @@ def sub(input: Any, other: Any, alpha: Any = 1) -> Value:
     return ops.sub(input, other, 1 if alpha == 1 else alpha)
 
 
-@binary("rsub")
+@binary("rsub", layout="reflected")
 def rsub(input: Any, other: Any, alpha: Any = 1) -> Value:
     return sub(other, input, alpha)
 
@@ -166,7 +171,7 @@ def addcdiv(input: Value, tensor1: Value, tensor2: Value, *, value: Any = 1) -> 
     return x + (left if value == 1 else left * value) / right
 
 
-@decomposes("ldexp", layout="pointwise")
+@decomposes("ldexp", layout="preserve")
 def ldexp(input: Value, other: Value) -> Value:
     x, exponent = promoted(floating(input) if not other.dtype.is_floating_point else input, other)
     return ops.to(widen(x) * widen(exponent).exp2(), x.dtype)

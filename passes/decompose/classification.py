@@ -78,7 +78,7 @@ def _has_no_classes(scores: Value) -> bool:
     return scores.rank > 0 and facts().proves_equal(scores.sizes[min(scores.rank - 1, 1)], 0)
 
 
-@loss("nll_loss", "input")
+@loss("nll_loss", "input", "contiguous")
 def nll_loss(
     input: Value, target: Value, weight: Value | None, ignore_index: Any, reduction: str
 ) -> Any:
@@ -99,7 +99,7 @@ def _soft_cross_entropy(
     return reduce(losses, reduction)
 
 
-@loss("cross_entropy", "input")
+@loss("cross_entropy", "input", "contiguous")
 def cross_entropy(
     input: Value,
     target: Value,

@@ -16,12 +16,14 @@ from autodiff.ir.ops.composites import common_dtype, is_tensor_value, widen
 from autodiff.passes.decompose.distances import broadcast_together, pairwise_distance
 from autodiff.passes.decompose.operands import require, require_floating
 from autodiff.passes.decompose.reductions import mean, total
-from autodiff.passes.decompose.table import concrete, decomposes
+from autodiff.passes.decompose.table import Layout, concrete, decomposes
 
 _Emit = Callable[..., Any]
 
 
-def loss(name: str, dtype_of: str | None = None) -> Callable[[_Emit], _Emit]:
+def loss(
+    name: str, dtype_of: str | None = None, layout: Layout = "pointwise"
+) -> Callable[[_Emit], _Emit]:
     """Register `F.<name>`, whose arguments reach `emit` by name, with torch's defaults.
 
     `emit` sees no half precision. The result takes the dtype of the argument `dtype_of`, or else
@@ -29,7 +31,7 @@ def loss(name: str, dtype_of: str | None = None) -> Callable[[_Emit], _Emit]:
     """
 
     def register(emit: _Emit) -> _Emit:
-        @decomposes(f"F.{name}", layout="pointwise")
+        @decomposes(f"F.{name}", layout=layout)
         def call(*args: Any, **named: Any) -> Any:
             bound = inspect.signature(getattr(F, name)).bind(*args, **named)
             bound.apply_defaults()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autodiff.ir import ops
+from autodiff.ir.builder import facts
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import is_nan, is_tensor_value, widen
 from autodiff.ir.ops.reductions import average
@@ -25,7 +26,7 @@ from autodiff.passes.decompose.operands import (
     with_a_dimension,
 )
 from autodiff.passes.decompose.pointwise import maximum, minimum
-from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.table import Layout, decomposes
 
 
 def accumulated(x: Value, dtype: torch.dtype | None) -> Value:
@@ -138,8 +139,13 @@ def choose(choice: Op, x: Value, dim: Any, keepdim: bool, *more: Any) -> list[Va
     return [fold_kept(part, x, dims, keepdim) for part in (ops.to(values, x.dtype), indices)]
 
 
+def _pointwise_if_paired(result: Value, *args: Any, **named: Any) -> Layout:
+    paired = sum(map(is_tensor_value, (*args, *named.values()))) == 2
+    return "pointwise" if paired else "contiguous"
+
+
 def _max_or_min(name: str, pairwise: Callable[..., Value], along: Op, reduction: Op) -> None:
-    @decomposes(name)
+    @decomposes(name, relayout=_pointwise_if_paired)
     def emit(input: Value, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
         if other is not None or is_tensor_value(dim):
             return pairwise(input, dim if other is None else other)
@@ -173,3 +179,12 @@ def logsumexp(input: Value, dim: Any, keepdim: bool = False) -> Any:
         return NotImplemented
     x, dims = floating(input), folded_dims(input, dim)
     return ops.logsumexp(x, dims, keepdim) if dims else x
+
+
+@decomposes("Tensor.sum_to_size", layout="cast", relayout=lambda *args: "contiguous")
+def sum_to_size(input: Value, *size: Any) -> Value:
+    shape = tuple(size[0]) if len(size) == 1 and isinstance(size[0], (list, tuple)) else size
+    if facts().proves_equal(input.sizes, shape):
+        return input
+    x = accumulated(input, None)
+    return ops.to(ops.sum_to_size(widen(x), shape), x.dtype)

@@ -61,7 +61,7 @@ def _neighbours(x: Value, dim: int) -> tuple[Value, Value]:
     return ops.window(x, dim, 0, length), ops.window(x, dim, size_min(x.sizes[dim], 1), length)
 
 
-@decomposes("diff")
+@decomposes("diff", layout="pointwise")
 def diff(
     input: Value,
     n: Any = 1,

@@ -92,8 +92,12 @@ def _ranked(ordered: Value, ranks: Value, interpolation: str) -> Value:
     return ops.lerp(at(below), at(above), ranks - below if interpolation == "linear" else 0.5)
 
 
+def _quantiles_innermost(result: Value, input: Value, q: Any, *args: Any, **named: Any) -> Any:
+    return (*range(1, result.rank), 0) if is_tensor_value(q) and q.rank else "contiguous"
+
+
 def _quantile(name: str, skips_nan: bool) -> None:
-    @decomposes(name)
+    @decomposes(name, relayout=_quantiles_innermost)
     def emit(
         input: Value,
         q: Any,

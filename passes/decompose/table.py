@@ -14,14 +14,22 @@ from autodiff.ir.errors import UndecidableError
 from autodiff.ir.graph import Value
 from autodiff.ir.sizes import Expr
 
-Layout = Literal["contiguous", "pointwise", "preserve", "cast", "channels", "columns", "view"]
+Layout = Literal[
+    "contiguous", "pointwise", "reflected", "preserve", "cast", "channels", "columns", "view"
+]
 """The memory layout of eager's result, which capture reproduces.
 
-contiguous: row-major. pointwise: as the tensor arguments' strides suggest. preserve: as the first
-argument, or as `memory_format` says. cast: like preserve, but if `emit` returns the first argument,
-`copy` is unset and the memory format fits, the result is that very tensor. channels: channels_last
-if the arguments are. columns: each matrix column-major. view: it aliases the first argument,
-through the VIEW ops that were emitted.
+contiguous: row-major. pointwise: as the tensor arguments' strides suggest. reflected: the same, but
+the last argument has the first say. preserve: as the first argument, or as `memory_format` says.
+cast: like preserve, but if `emit` returns the first argument, `copy` is unset and the memory format
+fits, the result is that very tensor. channels: channels_last if the arguments are. columns: each
+matrix column-major. view: it aliases the first argument, through the VIEW ops that were emitted.
+"""
+
+Relayout = Callable[..., Layout | tuple[int, ...]]
+"""For a layout that depends on the call. It takes the result, then the arguments of `emit`.
+
+A tuple lists the result's dimensions, from the outermost in memory to the innermost.
 """
 
 
@@ -36,6 +44,7 @@ class Decomposition(NamedTuple):
     name: str
     emit: Callable[..., Any]
     layout: Layout
+    relayout: Relayout | None = None
 
 
 BY_FUNCTION: dict[Any, Decomposition] = {}
@@ -52,12 +61,14 @@ _ROOTS = {
 _Emit = TypeVar("_Emit", bound=Callable[..., Any])
 
 
-def decomposes(*names: str, layout: Layout = "contiguous") -> Callable[[_Emit], _Emit]:
+def decomposes(
+    *names: str, layout: Layout = "contiguous", relayout: Relayout | None = None
+) -> Callable[[_Emit], _Emit]:
     """A bare name stands for both `torch.<name>` and `Tensor.<name>`, where they exist."""
 
     def register(emit: _Emit) -> _Emit:
         for name in names:
-            entry = Decomposition(name.rpartition(".")[2], emit, layout)
+            entry = Decomposition(name.rpartition(".")[2], emit, layout, relayout)
             for path in [name] if "." in name else [f"torch.{name}", f"Tensor.{name}"]:
                 root, _, rest = path.partition(".")
                 try:
