@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from autodiff.ir import ops
-from autodiff.ir.builder import facts
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.facts import SizeFacts
 from autodiff.ir.graph import Value
@@ -45,21 +44,10 @@ def diagonal_scatter(
     return x
 
 
-def _diagonal_indices(x: Value, offset: int, length: Size) -> tuple[Value, Value]:
-    steps = ops.iota(length, x.device)
-    return steps - offset if offset < 0 else steps, steps + offset if offset > 0 else steps
-
-
-@expansion_of(diagonal)
-def _expand_diagonal(x: Value, offset: int, dim1: int, dim2: int) -> Value:
-    length = _diagonal(facts(), x.type, offset, dim1, dim2).sizes[-1]
-    picked = ops.gather(to_front(x, [dim1, dim2]), *_diagonal_indices(x, offset, length))
-    return move_dim(picked, 0, picked.rank - 1)
-
-
 @expansion_of(diagonal_scatter)
 def _expand_diagonal_scatter(x: Value, source: Value, offset: int, dim1: int, dim2: int) -> Value:
-    indices = _diagonal_indices(x, offset, source.sizes[-1])
+    steps = ops.iota(source.sizes[-1], x.device)
+    indices = steps + max(-offset, 0), steps + max(offset, 0)
     source = move_dim(source, source.rank - 1, 0)
     return from_front(ops.scatter_put(to_front(x, [dim1, dim2]), source, *indices), [dim1, dim2])
 
@@ -79,20 +67,10 @@ def unfold(sizes: SizeFacts, x: TensorType, dim: int, size: Size, step: int) -> 
     return x.with_sizes([*replace_at(x.sizes, dim, (x.sizes[dim] - size) // step + 1), size])
 
 
-def _window_indices(count: Size, size: Size, step: int, device: torch.device) -> Value:
-    return unsqueeze(ops.iota(count, device) * step, 1) + ops.iota(size, device)
-
-
-@expansion_of(unfold)
-def _expand_unfold(x: Value, dim: int, size: Size, step: int) -> Value:
-    indices = _window_indices((x.sizes[dim] - size) // step + 1, size, step, x.device)
-    return from_front(ops.gather(to_front(x, [dim]), indices), [dim, x.rank])
-
-
 def fold(windows: Value, dim: int, length: Size, step: int) -> Value:
     """The transpose of `unfold`: it adds the windows up along a dimension of `length`."""
     source = to_front(windows, [dim, windows.rank - 1])
     count, size, *others = source.sizes
     zeros = filled(source.type.with_sizes([length, *others]), 0)
-    indices = _window_indices(count, size, step, source.device)
+    indices = unsqueeze(ops.iota(count, source.device) * step, 1) + ops.iota(size, source.device)
     return from_front(ops.scatter_add(zeros, source, indices), [dim])

@@ -17,7 +17,7 @@ from autodiff.ir.sizes import hint_of, product
 from autodiff.ir.types import CPU
 from autodiff.passes.decompose.joining import repeat_interleave
 from autodiff.passes.decompose.random import dropout
-from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.table import Layout, decomposes
 
 _FUSED_FROM = 1 << 14  # Weights. With fewer, plain ops in a native loop beat a call to torch.
 
@@ -50,22 +50,32 @@ def _as_bias(mask: Value, query: Value) -> Value:
     return mask
 
 
-def _fits_kernel(query: Value, key: Value, value: Value, bias: Value | None) -> bool:
-    if not query.rank == key.rank == value.rank == 4 or query.sizes[3] == 0:
+def _fits_kernel(query: Value, key: Value, value: Value, mask: Value | None, p: Any) -> bool:
+    if not query.rank == key.rank == value.rank == 4 or query.sizes[3] == 0 or p != 0:
         return False
-    if bias is not None and (bias.dtype != query.dtype or bias.type.requires_grad):
+    if mask is not None and (
+        mask.dtype not in (query.dtype, torch.bool) or mask.type.requires_grad
+    ):
         return False
-    pairs = (
-        (query.sizes[:2], key.sizes[:2]),
-        (query.sizes[3:], key.sizes[3:]),
-        (key.sizes, value.sizes),
-    )
-    if not all(facts().proves_equal(*pair) for pair in pairs):
-        return False
-    return (hint_of(product(query.sizes[:3]) * key.sizes[2]) or 0) >= _FUSED_FROM
+    wanted = (*query.sizes[:2], key.sizes[2], query.sizes[3])
+    return all(facts().proves_equal(x.sizes, wanted) for x in (key, value))
 
 
-@decomposes("F.scaled_dot_product_attention", layout="preserve")
+def _layout(
+    result: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: Any = 0.0,
+    *more: Any,
+    **named: Any,
+) -> Layout:
+    """Eager's fused kernel lays its result out as the query."""
+    return "preserve" if _fits_kernel(query, key, value, attn_mask, dropout_p) else "contiguous"
+
+
+@decomposes("F.scaled_dot_product_attention", relayout=_layout)
 def scaled_dot_product_attention(
     query: Value,
     key: Value,
@@ -90,9 +100,10 @@ def scaled_dot_product_attention(
         width = query.sizes[-1]
         scale = max(width, 1) ** -0.5 if isinstance(width, int) else ops.rsqrt(width)
     bias = None if attn_mask is None else _as_bias(attn_mask, query)
-    if dropout_p == 0 and _fits_kernel(query, key, value, bias):
+    scores = (*query.sizes[:-1], key.sizes[-2])
+    large = (hint_of(product(scores)) or 0) >= _FUSED_FROM
+    if large and _fits_kernel(query, key, value, attn_mask, dropout_p):
         if bias is not None:
-            scores = (*query.sizes[:3], key.sizes[2])
             bias = ops.reshape(bias, (1,) * (4 - bias.rank) + bias.sizes)
             ops.expand(bias, scores)  # Checks the sizes; the kernel broadcasts by itself.
         return ops.attend(query, key, value, bias, bool(is_causal), scale)[0]

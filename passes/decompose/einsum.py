@@ -18,6 +18,7 @@ from autodiff.ir.ops.rules import broadcast, is_one, same_dtype
 from autodiff.ir.sizes import Size, hint_of, product
 from autodiff.passes.decompose.integers import as_dims, as_int, listed
 from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.views import order_before_permute
 
 Label = str | int  # The dimensions under an ellipsis are numbered from its right end: ..., -2, -1.
 
@@ -54,13 +55,18 @@ class _Labelled(NamedTuple):
         return _Labelled(x, labels)
 
 
-def _contract(x: _Labelled, y: _Labelled, kept: Collection[Label]) -> _Labelled:
+def _contract(x: _Labelled, y: _Labelled, kept: Sequence[Label]) -> _Labelled:
+    """The result is laid out as torch's is: batch, rows, columns, each in the order of `kept`."""
     x, y = x.summed_to({*kept, *y.labels}), y.summed_to({*kept, *x.labels})
-    batch = [label for label in x.labels if label in y.labels and label in kept]
-    inner = [label for label in x.labels if label in y.labels and label not in kept]
-    rows = [label for label in x.labels if label not in y.labels]
-    columns = [label for label in y.labels if label not in x.labels]
-    labels = [*batch, *rows, *columns]
+    batch = [label for label in kept if label in x.labels and label in y.labels]
+    inner = [label for label in x.labels if label not in kept]
+    rows = [label for label in kept if label in x.labels and label not in batch]
+    columns = [label for label in kept if label in y.labels and label not in batch]
+    if rows and columns and kept.index(columns[-1]) < kept.index(rows[0]):
+        x, y, rows, columns = y, x, columns, rows
+    labels = (
+        [*batch, *rows, *columns] if inner else [a for a in kept if a in batch + rows + columns]
+    )
     if not inner or not (rows or columns):  # No element is used twice: this fuses.
         every = labels + inner
         return _Labelled(x.arranged(every) * y.arranged(every), every).summed_to(labels)
@@ -83,19 +89,21 @@ def _evaluate(operands: list[_Labelled], output: list[Label]) -> Value:
         full = [a for a, n in zip(labels, x.sizes, strict=True) if not is_one(facts(), n)]
         operands[at] = _Labelled(ops.reshape(x, operands[at].sizes(full)), full)
 
-    def needed_after(pair: tuple[int, int]) -> set[Label]:
+    def needed_after(pair: tuple[int, int]) -> list[Label]:
         others = (x.labels for at, x in enumerate(operands) if at not in pair)
-        return set(output).union(*others)
+        return list(dict.fromkeys(itertools.chain(output, *others)))
 
     def result_size(pair: tuple[int, int]) -> int:
-        labels = {*operands[pair[0]].labels, *operands[pair[1]].labels} & needed_after(pair)
+        labels = {*operands[pair[0]].labels, *operands[pair[1]].labels} & {*needed_after(pair)}
         return hint_of(product(sizes[label] for label in labels)) or 0
 
     while len(operands) > 1:
         first, second = pair = min(itertools.combinations(range(len(operands)), 2), key=result_size)
         operands[first] = _contract(operands[first], operands[second], needed_after(pair))
         del operands[second]
-    return operands[0].summed_to(output).arranged(output)
+    result = operands[0].summed_to(output)
+    stored = list(dict.fromkeys([*result.labels, *output]))
+    return ops.permute(result.arranged(stored), [stored.index(label) for label in output])
 
 
 def _labels(term: str, hidden: int) -> list[Label]:
@@ -105,7 +113,7 @@ def _labels(term: str, hidden: int) -> list[Label]:
     return [*before, *(range(-hidden, 0) if ellipsis else ()), *after]
 
 
-@decomposes("torch.einsum")
+@decomposes("torch.einsum", relayout=order_before_permute)
 def einsum(equation: Any, *operands: Any) -> Any:
     tensors = listed(operands)
     if not isinstance(equation, str) or len({x.dtype for x in tensors}) != 1:

@@ -100,7 +100,7 @@ def take(input: Value, index: Value) -> Value:
     return ops.gather(terms.flatten(input), checked(index, input.type.numel, wraps=True))
 
 
-@decomposes("put")
+@decomposes("put", layout="preserve")
 def put(input: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
     slots = checked(terms.flatten(index), input.type.numel, wraps=True)
     write = ops.scatter_add if accumulate else ops.scatter_put
@@ -120,7 +120,7 @@ def _scatter(write: Any, input: Value, dim: int, index: Value, source: Any) -> A
     return ops.reshape(write(x, source, *coordinates(x, as_dim(dim, x.rank), index)), input.sizes)
 
 
-@decomposes("scatter", layout="preserve")
+@decomposes("scatter")
 def scatter(
     input: Value, dim: int, index: Value, src: Any = None, *, value: Any = None, reduce: Any = None
 ) -> Any:
@@ -129,12 +129,12 @@ def scatter(
     return _scatter(ops.scatter_put, input, dim, index, value if src is None else src)
 
 
-@decomposes("scatter_add", layout="preserve")
+@decomposes("scatter_add")
 def scatter_add(input: Value, dim: int, index: Value, src: Value) -> Any:
     return _scatter(ops.scatter_add, input, dim, index, src)
 
 
-@decomposes("scatter_reduce", layout="preserve")
+@decomposes("scatter_reduce")
 def scatter_reduce(
     input: Value, dim: int, index: Value, src: Value, reduce: str, *, include_self: bool = True
 ) -> Any:

@@ -258,23 +258,27 @@ def _channels(x: Value, lead: int = 2) -> tuple[Size, ...]:
 
 
 @decomposes("F.dropout", layout="cast")
-def dropout(input: Value, p: Any = 0.5, training: bool = True) -> Value:
+def dropout(input: Value, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Value:
     return _drop(input, p, training, input.sizes)
 
 
 @decomposes("F.alpha_dropout", layout="cast")
-def alpha_dropout(input: Value, p: Any = 0.5, training: bool = False) -> Value:
+def alpha_dropout(
+    input: Value, p: Any = 0.5, training: bool = False, inplace: bool = False
+) -> Value:
     return _drop(input, p, training, input.sizes, alpha=True)
 
 
 @decomposes("F.feature_alpha_dropout", layout="cast")
-def feature_alpha_dropout(input: Value, p: Any = 0.5, training: bool = False) -> Value:
+def feature_alpha_dropout(
+    input: Value, p: Any = 0.5, training: bool = False, inplace: bool = False
+) -> Value:
     return _drop(input, p, training, _channels(input) if training else (), alpha=True)
 
 
 def _register_channel_dropout(rank: int) -> None:
     @decomposes(f"F.dropout{rank}d", layout="cast")
-    def emit(input: Value, p: Any = 0.5, training: bool = True) -> Any:
+    def emit(input: Value, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
         # Torch warns about other ranks, and reads three dimensions as a batch even for images.
         if input.rank != rank + 2 and (rank == 2 or input.rank != rank + 1):
             return NotImplemented

@@ -24,7 +24,7 @@ from autodiff.passes.decompose.integers import (
     lower,
 )
 from autodiff.passes.decompose.operands import require, require_fits
-from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.table import Layout, decomposes
 
 
 @decomposes("flip", layout="preserve")
@@ -100,7 +100,11 @@ def _pad_along(x: Value, dim: int, amounts: Sequence[Size], mode: str, value: An
     return ops.window(x, dim, cut[0], x.sizes[dim] - sum(cut))
 
 
-@decomposes("F.pad", layout="channels")
+def _pad_layout(result: Value, input: Value, pad: Any, mode: str = "", value: Any = None) -> Layout:
+    return "contiguous" if mode == "circular" else "channels"
+
+
+@decomposes("F.pad", relayout=_pad_layout)
 def pad(input: Value, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Any:
     amounts = as_sizes(pad)
     count = len(amounts) // 2

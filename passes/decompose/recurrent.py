@@ -16,6 +16,7 @@ from autodiff.passes.decompose.integers import as_int
 from autodiff.passes.decompose.products import linear
 from autodiff.passes.decompose.random import dropout
 from autodiff.passes.decompose.table import BY_PATH, decomposes
+from autodiff.passes.decompose.views import order_before_permute
 
 
 def _require_sizes(x: Value, sizes: Sequence[Size], what: str) -> None:
@@ -131,7 +132,7 @@ def _register(name: str, cell: _Cell) -> None:
         updated = weights.step(cell, linear(input, w_ih, b_ih), state)
         return tuple(updated) if len(updated) > 1 else updated[0]
 
-    @decomposes(f"torch.{name}")
+    @decomposes(f"torch.{name}", relayout=order_before_permute)
     def network(input: Value, hx: Any, params: Any, has_biases: Any, *options: Any) -> Any:
         if isinstance(has_biases, Sequence):  # A packed sequence: its batch shrinks with the data.
             return NotImplemented
@@ -162,7 +163,7 @@ _register("rnn_tanh", _Cell(1, _elman("torch.tanh")))
 _register("rnn_relu", _Cell(1, _elman("torch.relu")))
 
 
-# FUSED@decomposes("aten._thnn_fused_lstm_cell")
+@decomposes("aten._thnn_fused_lstm_cell")
 def fused_lstm_cell(
     input_gates: Value,
     hidden_gates: Value,
@@ -185,7 +186,7 @@ def fused_lstm_cell(
     return *_lstm_update(activated, cx), ops.concat(*activated, dim=1)
 
 
-# FUSED@decomposes("aten._thnn_fused_lstm_cell_backward_impl")
+@decomposes("aten._thnn_fused_lstm_cell_backward_impl")
 def fused_lstm_cell_gradients(
     grad_hy: Value | None,
     grad_cy: Value | None,
@@ -216,7 +217,7 @@ def fused_lstm_cell_gradients(
     return gates, grad * keep, ops.sum(gates, [0]) if has_bias else None
 
 
-# FUSED@decomposes("aten._thnn_fused_lstm_cell_backward")
+@decomposes("aten._thnn_fused_lstm_cell_backward")
 def fused_lstm_cell_backward(*args: Any, **named: Any) -> tuple[Value | None, ...]:
     gates, cell, bias = fused_lstm_cell_gradients(*args, **named)
     return gates, gates, cell, bias, bias

@@ -28,7 +28,7 @@ from autodiff.passes.decompose.integers import (
     slice_window,
     wrap_index,
 )
-from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.table import Layout, decomposes
 
 
 def _fill_in(shape: Sequence[Size], count: Size) -> tuple[Size, ...]:
@@ -159,6 +159,13 @@ for _rank in (1, 2, 3):
 @decomposes("permute", layout="view")
 def permute(input: Value, *order: Any, dims: Any = None) -> Value:
     return ops.permute(input, as_dims(order or dims, input.rank))
+
+
+def order_before_permute(result: Value, *args: Any, **named: Any) -> Layout | tuple[int, ...]:
+    """The layout of a function that ends, as eager's does, by permuting a contiguous tensor."""
+    if result.node is None or result.op is not ops.permute:
+        return "contiguous"
+    return tuple(map(result.node.args[1].index, range(result.rank)))
 
 
 @decomposes("transpose", "swapdims", layout="view")

@@ -108,5 +108,4 @@ def test_failures_are_reported_for_each_matrix():
 @pytest.mark.parametrize("offset", [-5, -1, 0, 2])
 def test_diagonals(offset):
     x = randn(3, 2, 4)
-    assert_forms_agree(ops.diagonal, x, offset, 2, 0)
     assert_forms_agree(ops.diagonal_scatter, x, -x.diagonal(offset, 2, 0), offset, 2, 0)
