@@ -42,7 +42,14 @@ def _convolution(x: Value, weight: Value, bias: Any, *options: Any) -> Any:
     return emit(x, weight, bias, stride, padding, dilation, groups)
 
 
-# Python spells these with syntax, or under another name.
+_RENAMED = {
+    "cross_entropy_loss": "F.cross_entropy",
+    "log_sigmoid": "F.logsigmoid",
+    "mT": "Tensor.mT.__get__",
+    "nll_loss_nd": "F.nll_loss",
+    "numpy_T": "Tensor.T.__get__",
+}
+# Python spells these with syntax, or capture handles them itself.
 _WITHOUT_A_FUNCTION: dict[str, Callable[..., Any]] = {
     "_convolution": _convolution,
     "alias": lambda x: x,
@@ -52,7 +59,6 @@ _WITHOUT_A_FUNCTION: dict[str, Callable[..., Any]] = {
     "detach": ops.detach,
     "index": _index,
     "lift_fresh": lambda x: x,
-    "numpy_T": lambda x: ops.permute(x, tuple(reversed(range(x.rank)))),
     "slice": slice_,
     "to": _to,
 }
@@ -62,6 +68,8 @@ def _decomposition(call: TorchCall) -> Callable[..., Any] | None:
     """For a call that writes to its first argument, it gives that argument's new value."""
     if inspect.isfunction(call.function):
         paths = [f"F.{call.name}"]
+    elif call.name in _RENAMED:
+        paths = [_RENAMED[call.name]]
     elif call.name in _WITHOUT_A_FUNCTION:
         return _WITHOUT_A_FUNCTION[call.name]
     else:

@@ -6,6 +6,7 @@ known sizes, core ops replace it. Whatever stays unknown is left as it was.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from attrs import frozen
 
 from autodiff.ir import ops
-from autodiff.ir.builder import Builder
+from autodiff.ir.builder import Builder, builder
 from autodiff.ir.cloning import copy_node, inline_block
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.control import Loop
@@ -21,11 +22,14 @@ from autodiff.ir.ops.registry import CONSTANT, POINTWISE, PURE
 from autodiff.ir.ops.script import ScriptOp, is_complex, mutates
 from autodiff.ir.sizes import Size
 from autodiff.ir.types import ScalarType, TensorType, Type, is_complete, is_tensor
+from autodiff.ir.verify import Verifier
 from autodiff.passes.dce import eliminate_dead_code
 from autodiff.passes.script_calls import attempt, emit_call
 
 _CONSTRUCTORS = ("prim::ListConstruct", "prim::TupleConstruct")
 _UNPACKERS = ("prim::ListUnpack", "prim::TupleUnpack")
+# TorchScript declares a dtype as `int`, and a number of any type as `Scalar`.
+_RETYPED = ("prim::dtype", "aten::item", "aten::ScalarImplicit")
 _CONVERSIONS = {
     "aten::Int": torch.int64,
     "aten::IntImplicit": torch.int64,
@@ -64,9 +68,9 @@ def _propagate(block: Block) -> None:
             continue
         elif PURE in node.op.traits and (_needs_work(node) or _counts(node)):
             with Builder(node):
-                result = attempt(lambda node=node: _typed(node))  # type: ignore[misc]
-                if result is not NotImplemented:
-                    _replace(node, result if node.op.returns_many else [result])
+                results = attempt(functools.partial(_replacements, node))
+            if results is not NotImplemented:
+                _replace(node, results)
 
 
 def _counts(node: Node) -> bool:
@@ -104,6 +108,8 @@ def _typed(node: Node) -> Any:
     if node.kind in _CONVERSIONS:
         number = ops.item(args[0]) if is_tensor(args[0].type) else args[0]
         return ops.to(number, _CONVERSIONS[node.kind])
+    if node.kind in ("aten::item", "aten::ScalarImplicit"):
+        return ops.item(args[0])
     if node.kind == "prim::unchecked_cast":
         return args[0]
     if node.kind == "aten::__derive_index":
@@ -163,18 +169,29 @@ def _is_run_time(item: Any) -> bool:
     return any(map(_is_run_time, item)) if isinstance(item, list) else isinstance(item, Value)
 
 
-def _replace(node: Node, results: Sequence[Any]) -> None:
-    values = [_as_value(node, result) for result in results]
+def _replacements(node: Node) -> Any:
+    """A value for each output, of a type that the declared one allows, or NotImplemented."""
+    result = _typed(node)
+    if result is NotImplemented:
+        return result
+    pairs = list(zip(node.outputs, result if node.op.returns_many else [result], strict=True))
+    values = [_as_value(item, output.type) for output, item in pairs]
+    agrees = Verifier(builder().graph).may_agree
+    fits = all(agrees(old.type, new.type) for old, new in zip(node.outputs, values, strict=True))
+    return values if fits or node.kind in _RETYPED else NotImplemented
+
+
+def _as_value(item: Any, kind: Type) -> Value:
+    if isinstance(item, (list, tuple)) and any(isinstance(part, Value) for part in item):
+        return builder().insert(ops.list_construct, item, [kind]).output
+    return builder().value(item)
+
+
+def _replace(node: Node, values: Sequence[Value]) -> None:
     for output, value in zip(node.outputs, values, strict=True):
         if value.op is not CONSTANT and value.node is not None:
             value.name = value.name or output.name
     node.replace_with(values)
-
-
-def _as_value(node: Node, item: Any) -> Value:
-    if isinstance(item, (list, tuple)) and any(isinstance(part, Value) for part in item):
-        return Builder(node).insert(ops.list_construct, item, [node.output.type]).output
-    return Builder(node).value(item)
 
 
 def _propagate_branch(node: Node) -> None:

@@ -19,14 +19,14 @@ from autodiff.inspection.picture import Picture, as_label
 from autodiff.ir import ops
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.control import UNBOUNDED, Loop
-from autodiff.ir.ops.registry import CONSTANT, PRODUCT, VIEW
+from autodiff.ir.ops.registry import CONSTANT, POINTWISE, PRODUCT, VIEW
 from autodiff.ir.types import is_tensor
 from autodiff.passes.lambda_lift import Gradient
 
 _FONT = "Helvetica"
 _PORT = {"shape": "ellipse", "fillcolor": "#e8eaed", "margin": "0.03,0.02"}
-_SAVED = {"shape": "cylinder", "fillcolor": "#ffe0b2", "color": "#e07b00"}
-_SAVED_EDGE = {"color": "#e07b00", "style": "dashed"}
+_SAVED = {"shape": "cylinder", "style": "filled", "fillcolor": "#ffe0b2", "color": "#e07b00"}
+_SAVED_EDGE = {"color": "#e07b00", "style": "dashed", "minlen": "0"}
 _KERNEL = {"fillcolor": "#e3f2e1", "color": "#4c9a47"}
 _LOOP = {"fillcolor": "#e6eefb", "color": "#4a74c4"}
 _BRANCH = {"fillcolor": "#fdf7df", "color": "#c2a629"}
@@ -61,7 +61,9 @@ class Drawing:
         self._box_of: dict[Value, str] = {}
         self._labelled: set[tuple[str, str]] = set()
         self._edges: set[tuple[str, str]] = set()
+        self._undrawn_saved: dict[Value, Value] = {}  # From an input of df to its source in f.
         self._kernels = 0
+        self._upwards = self._in_kernel = False
 
     def graph(self, graph: Graph) -> Picture:
         for at, value in enumerate(graph.inputs):
@@ -73,6 +75,7 @@ class Drawing:
         return self.picture
 
     def gradient(self, gradient: Gradient) -> Picture:
+        """`df` runs upwards, so that each saved value is level with its source and with its use."""
         f, df = gradient.f, gradient.df
         names = [_name(value, f"input {at}") for at, value in enumerate(f.inputs)]
         real = [f"output {at}" for at in range(gradient.f_real_outputs)]
@@ -85,8 +88,10 @@ class Drawing:
         captured = [f.inputs[at] for at in gradient.df_input_captured_inputs]
         captured += [f.outputs[at] for at in gradient.df_input_captured_outputs]
         for source, parameter in zip(captured, df.inputs[len(vjps) :], strict=True):
-            self._saved(source, parameter)
-        with self._cluster(self.picture, "df", _PLAIN) as backward:
+            self._undrawn_saved[parameter] = source
+        self._kernels = 0
+        self._upwards = True
+        with self._cluster(self.picture, "df, read upwards", _PLAIN) as backward:
             for at, value in zip(gradient.df_input_vjps, vjps, strict=True):
                 if value.uses:
                     of = real[at] if at < len(real) else _name(f.outputs[at], "a saved value")
@@ -96,13 +101,17 @@ class Drawing:
             self._outputs(backward, df.outputs, results)
         return self.picture
 
-    def _saved(self, source: Value, parameter: Value) -> None:
-        lines = [f"saved {_name(source, '')}".strip(), type_label(source.type)]
-        if is_tensor(source.type):
-            lines.append(format_bytes(byte_count(source.type)))
-        box = self._box_of[parameter] = self._box(self.picture, lines, _SAVED | {"style": "filled"})
-        self._labelled.add((box, type_label(parameter.type)))
-        self._edge(source, box, labelled=False, **_SAVED_EDGE)
+    def _draw_saved(self, canvas: Any, values: Sequence[Value]) -> None:
+        """A saved value stands beside its first use, so that one long edge brings it there."""
+        for value in values:
+            if (source := self._undrawn_saved.pop(value, None)) is not None:
+                lines = [f"saved {_name(source, '')}".strip(), type_label(source.type)]
+                if is_tensor(source.type):
+                    lines.append(format_bytes(byte_count(source.type)))
+                box = self._box_of[value] = self._box(canvas, lines, _SAVED)
+                self._labelled.add((box, type_label(value.type)))
+                if source in self._box_of:
+                    self.picture.edge(self._box_of[source], box, **_SAVED_EDGE)
 
     def _cluster(self, canvas: Any, title: str, colours: dict[str, str]) -> Any:
         style = {"label": as_label(title), "labeljust": "l", "style": "filled,rounded", **colours}
@@ -122,16 +131,22 @@ class Drawing:
             lines = [name, constant_label(value)] if value.op is CONSTANT else [name]
             self._edge(value, self._box(canvas, lines, _PORT))
 
-    def _edge(self, value: Value, target: str, labelled: bool = True, **style: str) -> None:
-        """Only the first edge of each type out of a box is labelled."""
+    def _edge(self, value: Value, target: str, **style: str) -> None:
+        """Labels the first edge of each type out of a box; in a kernel, only a new type."""
         source, kind = self._box_of.get(value), type_label(value.type)
         if source is None or (source, target) in self._edges:
             return
         self._edges.add((source, target))
-        if labelled and (source, kind) not in self._labelled:
+        if (source, kind) not in self._labelled:
             self._labelled.add((source, kind))
             style["label"] = as_label(" " + shorten(kind, 48))
-        self.picture.edge(source, target, **style)
+        self._arrow(source, target, self._upwards, style)
+
+    def _arrow(self, source: str, target: str, upwards: bool, style: dict[str, str]) -> None:
+        if upwards:
+            self.picture.edge(target, source, dir="back", **style)
+        else:
+            self.picture.edge(source, target, **style)
 
     def _forward(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
         """Draw each target as the box of its source."""
@@ -141,6 +156,7 @@ class Drawing:
 
     def _nodes(self, canvas: Any, block: Block) -> None:
         for node in block.nodes:
+            self._draw_saved(canvas, node.inputs if node.subgraph is None else ())
             if node.op is ops.loop:
                 self._loop(canvas, Loop(node))
             elif node.op is ops.if_:
@@ -153,6 +169,7 @@ class Drawing:
                 self._subgraph(canvas, node, node.subgraph)
             elif node.op is not CONSTANT:
                 self._operation(canvas, node)
+        self._draw_saved(canvas, block.results)
 
     def _operation(self, canvas: Any, node: Node) -> None:
         style = {}
@@ -163,6 +180,7 @@ class Drawing:
         elif node.kind == "prim::Foreign":
             style = {"fillcolor": "#fbd9d5"}
         lines = node_label(node)
+        self._draw_saved(canvas, node.inputs)
         if node.subgraph is not None:
             held = (op_name(inner) for inner in node.subgraph.walk() if inner.op is not CONSTANT)
             lines.append(shorten(", ".join(dict.fromkeys(held))))
@@ -170,15 +188,20 @@ class Drawing:
         for value in node.inputs:
             self._edge(value, box)
         self._box_of.update(dict.fromkeys(node.outputs, box))
+        if self._in_kernel and node.inputs and POINTWISE in node.op.traits:
+            self._labelled |= {(box, type_label(value.type)) for value in node.inputs}
 
     def _subgraph(self, canvas: Any, node: Node, subgraph: Graph) -> None:
         title, colours = op_name(node), _PLAIN
         if node.op is ops.fusion_group:
             self._kernels += 1
             title, colours = f"kernel {self._kernels}", _KERNEL
-        self._forward(subgraph.inputs, node.inputs[len(node.inputs) - len(subgraph.inputs) :])
         with self._cluster(canvas, title, colours) as inner:
+            self._draw_saved(inner, node.inputs)
+            self._forward(subgraph.inputs, node.inputs[len(node.inputs) - len(subgraph.inputs) :])
+            self._in_kernel = node.op is ops.fusion_group
             self._nodes(inner, subgraph.block)
+            self._in_kernel = False
         self._forward(node.outputs, subgraph.outputs)
 
     def _branch(self, canvas: Any, node: Node) -> None:
@@ -210,9 +233,8 @@ class Drawing:
                 self._edge(condition, self._box(inner, ["go on?"], _PORT), style="dotted")
         for updated, carried in zip(loop.updated, loop.carried, strict=True):
             if updated in self._box_of:
-                # Drawn backwards, so that the loop's top stays on top.
-                ends = self._box_of[carried], self._box_of[updated]
-                self.picture.edge(*ends, dir="back", style="dashed", color=_LOOP["color"])
+                ends = self._box_of[updated], self._box_of[carried]
+                self._arrow(*ends, not self._upwards, {"style": "dashed", "color": _LOOP["color"]})
         self._forward(loop.finals, loop.updated)
 
 
@@ -225,8 +247,7 @@ def _title(node: Node) -> str:
 
 
 def _loop_title(loop: Loop) -> str:
+    title = "loop in reverse" if loop.reverse else "loop"
     if isinstance(loop.trips, Value) or loop.trips == UNBOUNDED:
-        return "loop"
-    return f"loop, {'' if loop.is_counted else 'at most '}{loop.trips} steps" + (
-        ", in reverse" if loop.reverse else ""
-    )
+        return title
+    return f"{title}, {'' if loop.is_counted else 'at most '}{loop.trips} times"

@@ -26,7 +26,10 @@ _UNDOCUMENTED = frozenset(
     "constant_pad_nd frobenius_norm lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell "
     "rnn_relu_cell alias lift_fresh numpy_T unsafe_chunk __and__ __or__ __xor__ __iand__ __ior__ "
     "upsample_nearest1d upsample_nearest2d upsample_linear1d upsample_bilinear2d im2col "
-    "log_sigmoid silu_ gelu_ grid_sampler".split()
+    "log_sigmoid silu_ gelu_ grid_sampler grid_sampler_2d grid_sampler_3d _convolution_mode "
+    "_safe_softmax matrix_H native_group_norm native_layer_norm split_with_sizes slice index "
+    "upsample_nearest3d upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d "
+    "_upsample_nearest_exact2d _weight_norm".split()
 )
 _NAMESPACES = {
     "": (torch, torch.Tensor, torch.nn.functional),
@@ -100,7 +103,7 @@ class _Undocumented:
 
 def overloads(name: str) -> Iterator[Any]:
     """The tensor operators called `aten::<name>`. None of them has an effect outside tensors."""
-    if _FORBIDDEN.fullmatch(name) or not (_is_public(name) or name in ("slice", "index")):
+    if _FORBIDDEN.fullmatch(name) or not _is_public(name):
         return
     packet = getattr(torch.ops.aten, name, None)
     for variant in packet.overloads() if hasattr(packet, "overloads") else ():

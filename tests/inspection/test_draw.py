@@ -1,0 +1,83 @@
+"""What a picture holds, and that user text stays text."""
+
+import shutil
+from xml.etree import ElementTree
+
+import graphviz
+import pytest
+import torch
+
+import autodiff
+from tests.text.test_round_trip import recurrent
+
+needs_dot = pytest.mark.skipif(shutil.which("dot") is None, reason="needs Graphviz's dot")
+
+
+def texts(picture):
+    svg = ElementTree.fromstring(picture.pipe(format="svg"))
+    return [element.text for element in svg.iter("{http://www.w3.org/2000/svg}text")]
+
+
+def fused_gradient():
+    def layer(x, weight):
+        return (x @ weight * 0.5).tanh()
+
+    args = torch.randn(64, 8, requires_grad=True), torch.randn(8, 4, requires_grad=True)
+    return autodiff.jit(layer, strict=True).gradient_for(*args)
+
+
+def test_kernels_types_constants_and_saved_bytes():
+    picture = autodiff.draw(fused_gradient())
+    assert isinstance(picture, graphviz.Digraph)
+    for part in ['label="kernel 1"', "Float(64, 4)", "mul(_, 0.5)", r"Float(64, 8)\n2.0 KiB"]:
+        assert part in picture.source
+    assert "Constant" not in picture.source
+
+
+def test_each_captured_value_is_joined_to_f():
+    gradient = autodiff.differentiate(recurrent())
+    source = autodiff.draw(gradient).source
+    captured = len(gradient.df_input_captured_inputs) + len(gradient.df_input_captured_outputs)
+    assert source.count("shape=cylinder") == source.count("minlen=0") == captured
+
+
+@needs_dot
+def test_loops_branches_and_gradients_are_clusters():
+    shown = texts(autodiff.draw(autodiff.differentiate(recurrent())))
+    assert {"f", "loop in reverse, steps times", "if", "GradOf prim::Loop"} <= set(shown)
+
+
+@needs_dot
+def test_transformer_block_renders():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
+    gradient = autodiff.jit(layer, strict=True).gradient_for(torch.randn(2, 5, 16))
+    assert "kernel 2" in texts(autodiff.draw(gradient))
+
+
+@needs_dot
+@pytest.mark.parametrize("name", ["<b>x</b>", 'a"] b [c="', "\\N \\l \\", "&lt;", "{a|b}", "θ:n"])
+def test_names_stay_text(name):
+    graph = autodiff.parse("graph(%x : Float(2)): return (%x)")
+    graph.inputs[0].name = name
+    assert name in texts(autodiff.draw(graph))
+
+
+@needs_dot
+def test_jupyter_shows_pictures():
+    gradient = autodiff.differentiate(recurrent())
+    for subject in gradient, gradient.f:
+        assert "<svg" in subject._repr_mimebundle_(include=None, exclude=None)["image/svg+xml"]
+
+
+def test_without_dot_the_source_comes_with_advice(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    graph = recurrent()
+    with pytest.raises(graphviz.ExecutableNotFound, match="install Graphviz"):
+        autodiff.draw(graph).pipe(format="png")
+    shown = graph._repr_mimebundle_()["text/plain"]
+    assert "install Graphviz" in shown and "digraph" in shown
+
+
+def test_only_graphs_and_gradients_are_drawn():
+    with pytest.raises(TypeError, match="graph_for"):
+        autodiff.draw(torch.tanh)
