@@ -14,7 +14,7 @@ from autodiff.ir.builder import Builder
 from autodiff.ir.cloning import copy_node
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.control import Loop
-from autodiff.ir.ops.registry import VIEW
+from autodiff.ir.ops.registry import PURE, VIEW
 
 _SLICE_OF = {ops.select_scatter: ops.select, ops.window_scatter: ops.window}
 _SCATTERS = {*_SLICE_OF, ops.scatter_add, ops.scatter_put}
@@ -109,7 +109,8 @@ def _late_readers(link: Link) -> Iterator[tuple[Value, Node, int]]:
             leaks = leaks and (user is outer or _is_end(user))
             inside_loop = outer is update and update.op is ops.loop and alias is not buffer
             is_view = VIEW in user.op.traits and position == 0
-            if (outer in later or leaks or inside_loop) and not is_view:
+            is_lazy = user.op is ops.item  # Kernels read it where its number is used.
+            if (outer in later or leaks or inside_loop or is_lazy) and not is_view:
                 yield alias, user, position
 
 
@@ -126,8 +127,10 @@ def _is_available(value: Value, update: Node, buffer: Value) -> bool:
     if value is buffer or _precedes(value, update):
         return True
     node = value.node
-    cheap = node is not None and (VIEW in node.op.traits or not value.rank) and not node.blocks
-    return cheap and all(_is_available(x, update, buffer) for x in node.inputs)  # type: ignore[union-attr]
+    if node is None or node.blocks or PURE not in node.op.traits:
+        return False
+    cheap = VIEW in node.op.traits or not value.rank
+    return cheap and all(_is_available(x, update, buffer) for x in node.inputs)
 
 
 def _precedes(value: Value, anchor: Node) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
+import sys
+import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ from autodiff.kernels.cpu import threads
 from autodiff.kernels.cpu.accumulators import THREAD_COUNT
 from autodiff.kernels.cpu.emit_program import EMPTY, ENTRY, NUMBER, TENSOR, EmittedProgram
 from autodiff.kernels.cpu.linker import Loaded
+from autodiff.kernels.cpu.outline import outline
 from autodiff.kernels.description import Axis, Buffer
 from autodiff.kernels.lower import lower, tensor_constants
 from autodiff.runtime import buffers
@@ -201,6 +204,9 @@ def run({arguments}symbols=None):
         try:
             description = lower(self._graph, strides, self._output_strides)
             program = EmittedProgram(description, target, max(torch.get_num_threads(), 2))
+            if "kernels" in os.environ.get("AUTODIFF_LOG", ""):
+                summary = textwrap.indent(outline(description, program.steps), ";   ")
+                print(f"; {self._name}\n{summary}\n{program.module}\n", file=sys.stderr)
             code = Loaded(program.module, ENTRY, target)
         except Exception as error:
             if os.environ.get("AUTODIFF_VERIFY") == "1":

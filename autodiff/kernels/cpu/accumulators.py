@@ -36,6 +36,7 @@ class Brackets(NamedTuple):
     after_tile: list[Nest]
     before_all: list[Nest]
     after_all: list[Nest]
+    private: list[Buffer]  # Sums that each thread needs for itself.
 
 
 def identity(combine: str, dtype: torch.dtype) -> Any:
@@ -48,9 +49,9 @@ def identity(combine: str, dtype: torch.dtype) -> Any:
     return torch.iinfo(dtype).max if combine == "minimum" else torch.iinfo(dtype).min
 
 
-def place_accumulators(sweep: Sweep, tiled: Axis | None) -> Brackets:
-    """Rewrite the sweep's reductions in place."""
-    around = Brackets([], [], [], [])
+def place_accumulators(sweep: Sweep, tiled: Axis | None, repeated: bool) -> Brackets:
+    """Rewrite the sweep's reductions in place. `repeated` says that every thread runs it whole."""
+    around = Brackets([], [], [], [], [])
     for at, store in enumerate(sweep.stores):
         if store.combine is None or store.accumulates:
             continue
@@ -73,9 +74,11 @@ def place_accumulators(sweep: Sweep, tiled: Axis | None) -> Brackets:
             _join(around.before_all, (_EACH_THREAD, *kept), Store(each, start))
             _join(around.after_all, (*kept, _EACH_THREAD), evolve(store, value=load(each)))
         else:
-            own = dtype != store.target.buffer.dtype
+            own = repeated or dtype != store.target.buffer.dtype
             target = Access(Buffer(dtype, product(extents)), offset) if own else store.target
             _join(around.before_tile, kept, Store(target, start))
+            if repeated:
+                around.private.append(target.buffer)
             if own:
                 total = cast(load(target), store.target.buffer.dtype)
                 _join(around.after_tile, kept, Store(store.target, total))

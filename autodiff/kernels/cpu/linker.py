@@ -6,7 +6,6 @@ import ctypes
 import functools
 import itertools
 import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -30,8 +29,6 @@ class Loaded:
 
     def __init__(self, module: Module, name: str, target: Target) -> None:
         text = str(module)
-        if "kernels" in os.environ.get("AUTODIFF_LOG", ""):
-            print(f"; {name}, for {target.processor}\n{text}\n", file=sys.stderr)
         with _lock:
             library = llvm.JITLibraryBuilder().add_object_img(targets.object_code(text, target))
             for callee, definition in module.definitions.items():

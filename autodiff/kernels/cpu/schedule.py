@@ -259,7 +259,9 @@ class _Scheduler:
                     share = min(task.tile, -(-rows // self.threads))
                     tile = -(-share // task.granule) * task.granule * estimate(axis.extent) // rows
                 sweep = plan_sweep(statement, self.target, axis, tile)
-                around = place_accumulators(sweep, axis)
+                around = place_accumulators(sweep, axis, task is not None and axis is None)
+                if task is not None:
+                    task.private.update(dict.fromkeys(around.private))
                 before += around.before_all
                 after += around.after_all
                 planned = [
