@@ -1,1 +1,51 @@
-"""A reverse-mode autodiff compiler for PyTorch."""
+"""A reverse-mode autodiff compiler for PyTorch. Each public name is loaded when first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autodiff.api.extend import register_op as register_op
+    from autodiff.api.jit import jit as jit
+    from autodiff.api.jit import trace as trace
+    from autodiff.api.run import run as run
+    from autodiff.api.transforms import grad as grad
+    from autodiff.api.transforms import value_and_grad as value_and_grad
+    from autodiff.api.transforms import vjp as vjp
+    from autodiff.gradients.differentiate import Gradient as Gradient
+    from autodiff.gradients.differentiate import differentiate as differentiate
+    from autodiff.inspection.draw import draw as draw
+    from autodiff.ir.errors import CompileError as CompileError
+    from autodiff.ir.errors import ParseError as ParseError
+    from autodiff.ir.graph import Graph as Graph
+    from autodiff.ir.parser import parse as parse
+
+_HOMES = {
+    "jit": "api.jit",
+    "trace": "api.jit",
+    "run": "api.run",
+    "grad": "api.transforms",
+    "value_and_grad": "api.transforms",
+    "vjp": "api.transforms",
+    "register_op": "api.extend",
+    "differentiate": "gradients.differentiate",
+    "Gradient": "gradients.differentiate",
+    "draw": "inspection.draw",
+    "parse": "ir.parser",
+    "Graph": "ir.graph",
+    "CompileError": "ir.errors",
+    "ParseError": "ir.errors",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autodiff' has no attribute {name!r}")
+    importlib.import_module("autodiff.inspection.draw")  # Gives graphs their pictures in Jupyter.
+    found = globals()[name] = getattr(importlib.import_module(f"autodiff.{_HOMES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,268 @@
+"""Python's attribute protocol, spelled out so that each step is guarded or recorded."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_globals
+
+from autodiff.capture import places
+from autodiff.capture.guards import is_framework, is_library_file
+from autodiff.capture.places import MISSING
+from autodiff.capture.structure import ATOMS, Record, Sealed
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.numbers import Number
+from autodiff.capture.text import Text
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_PLAIN = ATOMS | {tuple, list, dict, set, slice, torch.Size}
+
+
+def get_attribute(capture: Capture, item: Any, name: str) -> Any:
+    cls = type(item)
+    if isinstance(item, Text):
+        return getattr(item.concrete(), name)
+    if name == "__class__":
+        return capture.visible_type(item)
+    if isinstance(item, Number):
+        if not hasattr(item.python_type, name):
+            raise AttributeError(f"'{item.python_type.__name__}' has no attribute '{name}'")
+        return getattr(item if name.startswith("__") else item.specialize(), name)
+    if cls in _PLAIN or isinstance(item, (Record, Sealed)):
+        return getattr(item, name)
+    if isinstance(item, torch.Tensor):
+        return _of_tensor(capture, item, name)
+    if isinstance(item, types.ModuleType):
+        return _of_module(capture, item, name)
+    if cls is super:
+        return _of_super(capture, item, name)
+    custom = places.class_attribute(cls, "__getattribute__")
+    try:
+        if isinstance(custom, types.FunctionType):
+            return capture.call(custom, item, name)
+        return default_lookup(capture, item, name)
+    except AttributeError:
+        fallback = places.class_attribute(cls, "__getattr__")
+        if fallback is MISSING:
+            raise
+    return capture.call(fallback, item, name)
+
+
+def default_lookup(capture: Capture, item: Any, name: str) -> Any:
+    """`object.__getattribute__`."""
+    if isinstance(item, type):
+        return _of_class(capture, item, name)
+    outside, cls = capture.outside, type(item)
+    if name == "__dict__" and cls.__dictoffset__:
+        return outside.attributes_of(item)
+    member = places.class_attribute(cls, name)
+    attributes = outside.attributes_of(item)
+    if attributes is not None and not _is_data_descriptor(member):
+        if member is MISSING and name not in attributes and isinstance(item, nn.Module):
+            if places.class_attribute(cls, "__getattr__") is nn.Module.__getattr__:
+                return module_lookup(capture, item, name)
+        if name in attributes or not _is_framework_method(member):
+            value = outside.read(attributes, name, capture.in_user_code())
+            if value is not MISSING:
+                return value
+    member = class_member(capture, cls.__mro__, name)
+    if member is MISSING:
+        raise AttributeError(f"'{cls.__name__}' object has no attribute '{name}'")
+    return _bind(capture, member, item, cls, name)
+
+
+def module_lookup(capture: Capture, module: nn.Module, name: str) -> Any:
+    """`nn.Module.__getattr__`. A name is in one table only, so the others need no guard."""
+    outside = capture.outside
+    attributes = outside.attributes_of(module)
+    assert attributes is not None
+    for table in _MODULE_TABLES:
+        if name in attributes.get(table, ()):
+            return outside.read(_table(capture, module, table), name)
+    if outside.owns(module):
+        outside.has(attributes, name)
+        for table in _MODULE_TABLES:
+            outside.has(_table(capture, module, table), name)
+    raise AttributeError(f"'{type(module).__name__}' object has no attribute '{name}'")
+
+
+def _table(capture: Capture, module: nn.Module, name: str) -> Any:
+    outside = capture.outside
+    attributes: Any = outside.attributes_of(module)
+    table, source = attributes[name], outside.source_of(module)
+    if source is not None and not outside.owns(table) and id(attributes) not in outside.written:
+        code = outside.guards.bind(f"{outside.place_code(attributes, name, True)[0]}", source.path)  # type: ignore[index]
+        outside.register(table, code, source.path + ".")
+        return table
+    return table if outside.owns(table) else outside.read(attributes, name)
+
+
+def class_member(capture: Capture, order: tuple[type, ...], name: str) -> Any:
+    """The first class's own entry for `name`, unbound."""
+    for owner in order:
+        member = owner.__dict__.get(name, MISSING)
+        trusted = not places.is_python_class(owner) or is_framework(owner.__module__)
+        if trusted and (member is MISSING or hasattr(type(member), "__get__")):
+            if isinstance(member, types.FunctionType):
+                capture.outside.fix(member, name)
+        else:
+            capture.outside.fix(owner, owner.__name__)
+            member = capture.outside.read(owner, name, capture.in_user_code())
+        if member is not MISSING:
+            return member
+    return MISSING
+
+
+def _is_data_descriptor(member: Any) -> bool:
+    return hasattr(type(member), "__set__") or hasattr(type(member), "__delete__")
+
+
+def _is_framework_method(member: Any) -> bool:
+    if isinstance(member, types.FunctionType):
+        return member.__name__ != "forward" and is_framework(member.__module__)
+    return isinstance(member, types.MethodDescriptorType)
+
+
+def _bind(capture: Capture, member: Any, item: Any, cls: type, name: str) -> Any:
+    """The descriptor protocol. `item` is None for a look-up on the class itself."""
+    outside, getter = capture.outside, places.class_attribute(type(member), "__get__")
+    if getter is MISSING:
+        return member
+    if isinstance(member, (staticmethod, classmethod)):
+        outside.fix(member.__func__, name)
+    elif isinstance(member, functools.cached_property) and item is not None:
+        outside.fix(member.func, name)
+        value = capture.call(member.func, item)
+        outside.write(outside.attributes_of(item), name, value)
+        return value
+    elif isinstance(getter, types.FunctionType):
+        outside.fix(member, name)
+        return capture.call(getter, member, item, cls)
+    elif item is None:
+        pass
+    elif isinstance(member, property) and member.fget is not None:
+        outside.fix(member.fget, name)
+        return capture.call(member.fget, item)
+    elif member is places.slots_of(cls).get(name):
+        value = outside.read(item, name, capture.in_user_code())
+        return member.__get__(item) if value is MISSING else value
+    elif _is_data_descriptor(member) and (source := outside.source_of(item)):
+        value = member.__get__(item, cls)
+        return outside.track(value, f"{source.code}.{name}", f"{source.path}.{name}")
+    return member.__get__(item, cls)
+
+
+def _of_class(capture: Capture, cls: type, name: str) -> Any:
+    meta = places.class_attribute(type(cls), name)
+    if _is_data_descriptor(meta) and not isinstance(meta, property):
+        return getattr(cls, name)
+    member = MISSING if isinstance(meta, property) else class_member(capture, cls.__mro__, name)
+    if member is not MISSING:
+        return _bind(capture, member, None, cls, name)
+    if meta is MISSING:
+        raise AttributeError(f"type object '{cls.__name__}' has no attribute '{name}'")
+    return _bind(capture, meta, cls, type(cls), name)
+
+
+def _of_super(capture: Capture, parent: Any, name: str) -> Any:
+    item, cls = parent.__self__, parent.__self_class__
+    later = cls.__mro__[cls.__mro__.index(parent.__thisclass__) + 1 :]
+    member = class_member(capture, later, name)
+    if member is MISSING:
+        return getattr(parent, name)
+    return _bind(capture, member, None if item is cls else item, cls, name)
+
+
+def _of_module(capture: Capture, module: types.ModuleType, name: str) -> Any:
+    outside = capture.outside
+    if name not in vars(module):
+        with capture.tracer.suspended():
+            value = getattr(module, name)
+        code = outside.fix(module, module.__name__).code
+        return outside.track(value, f"{code}.{name}", f"{module.__name__}.{name}")
+    installed = is_library_file(vars(module).get("__file__") or "<frozen>")
+    return read_global(capture, vars(module), name, dynamic=not installed)
+
+
+def read_global(capture: Capture, scope: dict[str, Any], name: str, dynamic: bool) -> Any:
+    value, outside = scope.get(name, MISSING), capture.outside
+    if is_framework(scope.get("__name__")) and (callable(value) or type(value) is types.ModuleType):
+        outside.fix(value, name)
+        return value
+    if not outside.owns(scope):
+        prefix = "" if scope is capture.main_globals else f"{scope.get('__name__')}."
+        outside.fix(scope, prefix)
+    return outside.read(scope, name, dynamic)
+
+
+def _of_tensor(capture: Capture, tensor: torch.Tensor, name: str) -> Any:
+    if capture.outside.owns(tensor) and places.class_attribute(type(tensor), name) is MISSING:
+        value = capture.outside.read(capture.outside.attributes_of(tensor), name)
+        if value is not MISSING:
+            return value
+    return getattr(tensor, name)
+
+
+def set_attribute(capture: Capture, item: Any, name: str, value: Any) -> None:
+    """Setting `MISSING` deletes."""
+    deleting = value is MISSING
+    custom = places.class_attribute(type(item), "__delattr__" if deleting else "__setattr__")
+    if isinstance(custom, types.FunctionType) and not isinstance(item, torch.Tensor):
+        capture.call(custom, item, name, *([] if deleting else [value]))
+    else:
+        default_store(capture, item, name, value)
+
+
+def default_store(capture: Capture, item: Any, name: str, value: Any = MISSING) -> None:
+    """`object.__setattr__` and `object.__delattr__`."""
+    outside, cls = capture.outside, type(item)
+    method, values = ("__delete__", ()) if value is MISSING else ("__set__", (value,))
+    member = places.class_attribute(cls, name)
+    if isinstance(item, (type, types.ModuleType)):
+        outside.fix(item, item.__name__)
+    if isinstance(item, type):
+        outside.write(item, name, value)
+    elif member is places.slots_of(cls).get(name):
+        outside.write(item, name, value)
+    elif isinstance(item, torch.Tensor) and _is_data_descriptor(member):
+        getattr(member, method)(item, *values)
+    elif _is_data_descriptor(member):
+        setter = places.class_attribute(type(member), method)
+        if isinstance(setter, types.FunctionType):
+            outside.fix(member, name)
+            capture.call(setter, member, item, *values)
+        elif isinstance(member, property) and (f := member.fset if values else member.fdel):
+            outside.fix(f, name)
+            capture.call(f, item, *values)
+        elif outside.owns(item):
+            raise Unsupported(f"setting `{name}` of a {cls.__name__} cannot be replayed")
+        else:
+            setter(member, item, *values)
+    else:
+        attributes = outside.attributes_of(item)
+        if attributes is None or (value is MISSING and not outside.has(attributes, name)):
+            raise AttributeError(f"'{cls.__name__}' object has no attribute '{name}'")
+        outside.write(attributes, name, value)
+
+
+def module_store(capture: Capture, module: nn.Module, name: str, value: Any) -> Any:
+    """`nn.Module.__setattr__`, where it rebinds a buffer or sets a plain attribute."""
+    attributes = vars(module)
+    if "_buffers" not in attributes or isinstance(value, (nn.Parameter, nn.Module, nn.Buffer)):
+        return NotImplemented
+    parameters, buffers, modules = (_table(capture, module, table) for table in _MODULE_TABLES)
+    if capture.outside.has(parameters, name) or capture.outside.has(modules, name):
+        return NotImplemented
+    if not capture.outside.has(buffers, name):
+        return default_store(capture, module, name, value)
+    hooks = read_global(capture, vars(module_globals), "_global_buffer_registration_hooks", False)
+    if capture.outside.items(hooks) or not (value is None or isinstance(value, torch.Tensor)):
+        return NotImplemented
+    return capture.outside.write(buffers, name, value)

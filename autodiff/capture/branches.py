@@ -1,0 +1,310 @@
+"""Branches on run-time conditions: both arms are run, and what they change meets in a `prim::If`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from attrs import Factory, define
+
+from autodiff.capture import jumps, places, segments
+from autodiff.capture.jumps import BREAK, CONTINUE, ONWARD, RETURN, Jump
+from autodiff.capture.liveness import Exits, Site
+from autodiff.capture.places import MISSING
+from autodiff.capture.segments import Maybe, Segment
+from autodiff.capture.snapshots import Addition, Change, Changes, Snapshot
+from autodiff.capture.structure import take_apart
+from autodiff.capture.templates import ANY, Mismatch, Slot, Template
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder, builder
+from autodiff.ir.graph import Block, Value
+from autodiff.ir.symbols import symbols_defined
+from autodiff.ir.terms import filled
+from autodiff.ir.types import TensorType, symbols_in
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+Arm = Callable[[], Any]
+
+
+class Variables:
+    """The local variables that the parts of one statement share, and when each is dead."""
+
+    def __init__(
+        self, site: Site, part: Any, exits: Callable[[], Exits | None] | None = None
+    ) -> None:
+        self.site, self.part = site, part
+        self._exits = exits or (lambda: site.exits)
+        cells = zip(part.__closure__ or (), part.__code__.co_freevars, strict=True)
+        self._names = {id(cell): name for cell, name in cells}
+
+    def name_of(self, holder: Any) -> str | None:
+        """None unless this is a variable that only the function's own statements can read."""
+        name = self._names.get(id(holder))
+        if name is None or self._exits() is None or name in self.site.always:
+            return None
+        return name
+
+    def is_dead(self, holder: Any, ending: Jump | None) -> bool:
+        name, exits = self.name_of(holder), self._exits()
+        if name is None or exits is None:
+            return False
+        live = {BREAK: exits.broken, CONTINUE: exits.continued, RETURN: frozenset()}
+        kinds = jumps.spelled_out(ending).kinds
+        return not any(name in live.get(kind, exits.normal) for kind in kinds)
+
+
+@define
+class Outcome:
+    """What one arm did."""
+
+    block: Block
+    result: Any = None
+    changes: Changes = Factory(lambda: Changes({}, {}))
+    stored: dict[Any, Value] = Factory(dict)
+    values: dict[int, Value] = Factory(dict)  # Of its tensors, by identity, as it left them.
+
+
+def branch(
+    capture: Capture, condition: Any, then: Arm, otherwise: Arm, variables: Variables
+) -> Any:
+    """An `if` statement. The arms return how they ended."""
+    if isinstance(condition, bool):
+        return then() if condition else otherwise()
+    return _Fork(capture, condition, variables).run(then, otherwise)
+
+
+def choose(capture: Capture, condition: Any, then: Arm, otherwise: Arm) -> Any:
+    """A conditional expression."""
+    if isinstance(condition, bool):
+        return then() if condition else otherwise()
+    return _Fork(capture, condition, None).run(then, otherwise)
+
+
+def then(capture: Capture, ending: Jump | None, rest: Arm, variables: Variables) -> Jump | None:
+    """Run `rest` unless the block has jumped."""
+    if ending is None or ONWARD not in ending.kinds:
+        return ending or rest()
+    jumped = jumps.jump(ending.kinds - {ONWARD}, ending.code, ending.value)
+    return branch(capture, jumps.goes_on(capture, ending), rest, lambda: jumped, variables)
+
+
+def placeholder(kind: Any) -> Any:
+    """A value of this type that nothing will read."""
+    if isinstance(kind, TensorType):
+        return filled(kind, 0)
+    return {torch.int64: 0, torch.float64: 0.0, torch.bool: False}[kind.dtype]
+
+
+def check_scope(block: Block, slots: Sequence[Slot]) -> None:
+    bound = {symbol for node in block.walk() for symbol in symbols_defined(node)}
+    for slot in slots if bound else ():
+        if not bound.isdisjoint(symbols_in(slot.type)):
+            raise Unsupported(f"the size of `{slot.path}` depends on data inside a loop or branch")
+
+
+class _Fork:
+    def __init__(self, capture: Capture, condition: Any, variables: Variables | None) -> None:
+        self.capture, self.tracer = capture, capture.tracer
+        self.condition, self.variables = condition, variables
+        self.template = Template(capture)
+        self._setters: list[Callable[[Any], None]] = []  # One for each root of the template.
+
+    def run(self, *arms: Arm) -> Any:
+        capture, outcomes = self.capture, list[Outcome]()
+        location, watched = capture.location(), len(capture.copies)
+        roots = [*arms, self.variables and self.variables.part]
+        with Snapshot(capture, roots) as snapshot:
+            for arm in arms:
+                outcomes.append(outcome := Outcome(Block(self.tracer.graph)))
+                try:
+                    with Builder(outcome.block, location), capture.branching():
+                        self._try(arm, outcome, snapshot)
+                    capture.copies.check(watched)
+                except (Exception, Unsupported) as error:
+                    reason = self._why_impossible(error)
+                    for outcome in outcomes:
+                        outcome.block.discard()
+                    if reason is None:
+                        raise
+                    break
+                finally:
+                    capture.copies.forget(watched)
+                    snapshot.restore()
+            else:
+                reason = None
+        builder().location = location
+        if reason is not None:
+            # The run checks that this arm is not taken. If it is, eager runs the call instead.
+            other = len(outcomes) == 1
+            capture.assume(capture.negate(self.condition) if other else self.condition, reason)
+            return arms[other]()
+        try:
+            return self._merge(outcomes, snapshot)
+        except Unsupported:
+            for outcome in outcomes:
+                outcome.block.discard()
+            raise
+
+    def _try(self, arm: Arm, outcome: Outcome, snapshot: Snapshot) -> None:
+        modes = self.capture.modes()
+        outcome.result = arm()
+        if self.capture.modes() != modes:
+            raise Unsupported("a branch on a run-time value changes the grad or autocast mode")
+        outcome.changes = changes = snapshot.changes()
+        outcome.stored = {storage: storage.read() for storage in snapshot.written_storages()}
+        pending = [outcome.result, *(change.new for change in changes.places.values())]
+        pending += [addition.items for addition in changes.additions.values()]
+        seen = set()
+        for item in pending:
+            if id(item) in seen or self.capture.outside.owns(item):
+                continue
+            seen.add(id(item))
+            if isinstance(item, torch.Tensor):
+                outcome.values[id(item)] = self.tracer.value_of(item)
+            elif (parts := take_apart(item)) is not None:
+                pending += parts[1]
+
+    def _why_impossible(self, error: BaseException) -> str | None:
+        """None if an enclosing loop might capture the arm by peeling or unrolling."""
+        capture = self.capture
+        raised, capture.is_raising = capture.is_raising, False
+        if capture.rolling and not raised:
+            if isinstance(error, (Mismatch, segments.Growing)) or getattr(error, "needs", ()):
+                return None
+            if not _depends_on_data(self.tracer.value_of(self.condition)):
+                return None
+        if isinstance(error, Unsupported) and not raised:
+            return f"a branch that was not compiled is taken: {error.reason}"
+        return f"a branch that raises {type(error).__name__} is taken"
+
+    # Merging.
+
+    def _add(self, path: str, samples: Sequence[Any], setter: Callable[[Any], None]) -> None:
+        self.template.add(path, samples)
+        self._setters.append(setter)
+
+    def _merge(self, outcomes: list[Outcome], snapshot: Snapshot) -> Any:
+        first, second = outcomes
+        for change in {**first.changes.places, **second.changes.places}.values():
+            self._merge_place(change, outcomes)
+        for addition in {**first.changes.additions, **second.changes.additions}.values():
+            self._merge_additions(addition, outcomes)
+        merged: list[Any] = []
+        if self.variables is None:
+            self._add("the result", [first.result, second.result], merged.append)
+        else:
+            endings = [jumps.spelled_out(outcome.result) for outcome in outcomes]
+            self._add("the way out", [ending.code for ending in endings], merged.append)
+            self._add("the result", [ending.value for ending in endings], merged.append)
+        built = self._emit(outcomes, snapshot)
+        for setter, root in zip(self._setters, self.template.roots, strict=True):
+            setter(built[root])
+        if self.variables is None:
+            return merged[0]
+        return jumps.jump(endings[0].kinds | endings[1].kinds, *merged)
+
+    def _merge_place(self, change: Change, outcomes: list[Outcome]) -> None:
+        holder, key, variables = change.holder, change.key, self.variables
+        samples = []
+        for outcome in outcomes:
+            own = outcome.changes.places.get((id(holder), key))
+            dead = variables is not None and variables.is_dead(holder, outcome.result)
+            samples.append(ANY if dead else change.old if own is None else own.new)
+        if variables and variables.name_of(holder) and any(s is MISSING for s in samples):
+            samples = [ANY, ANY]  # Reading it may be an error, so only eager can.
+        self._add(change.path, samples, lambda new: self.capture.outside.write(holder, key, new))
+
+    def _merge_additions(self, addition: Addition, outcomes: list[Outcome]) -> None:
+        holder, path, capture = addition.holder, addition.path, self.capture
+        added = [outcome.changes.additions.get(id(holder)) for outcome in outcomes]
+        if any(entry and entry.in_front for entry in added):
+            raise Unsupported(f"a branch on a run-time value inserts at the front of `{path}`")
+        lists = [entry.items if entry else [] for entry in added]
+
+        def append(item: Any) -> None:
+            capture.outside.append(holder, [item])
+
+        def append_maybe(item: Maybe) -> None:
+            append(item if capture.rolling else segments.from_maybe(capture, item))
+
+        if len(lists[0]) == len(lists[1]) and not any(map(segments.has_runs, lists)):
+            for pair in zip(*lists, strict=True):
+                self._add(f"{path}[-1]", pair, append)
+            return
+        for side, items in enumerate(lists):
+            for item in items:
+                if isinstance(item, Segment):
+                    raise Unsupported(f"a loop under a run-time condition appends to `{path}`")
+                pair = [item if isinstance(item, Maybe) else Maybe(item, True), Maybe(ANY, False)]
+                self._add(f"{path}[-1]", pair[::-1] if side else pair, append_maybe)
+
+    def _emit(self, outcomes: list[Outcome], snapshot: Snapshot) -> list[Any]:
+        tracer, template = self.tracer, self.template
+        storages = list({**outcomes[0].stored, **outcomes[1].stored})
+        for side, outcome in enumerate(outcomes):
+            check_scope(outcome.block, template.slots)
+            with Builder(outcome.block, builder().location) as inner:
+                for storage, value in outcome.stored.items():
+                    tracer.set_stored(storage, value)
+                results = [self._value(slot, side, outcome) for slot in template.slots]
+                results += [storage.read() for storage in storages]
+                outcome.block.set_results(map(inner.value, results))
+            tracer.restore(snapshot.mark)
+        blocks = [outcome.block for outcome in outcomes]
+        pairs = zip(*(block.results for block in blocks), strict=True)
+        types = [a.type if a.type.requires_grad else b.type for a, b in pairs]
+        types[: len(template.slots)] = [slot.type for slot in template.slots]
+        location = builder().location
+        node = builder().insert(ops.if_, [tracer.value_of(self.condition)], types, blocks)
+        node.location = location
+        for storage, value in zip(storages, node.outputs[len(template.slots) :], strict=True):
+            tracer.set_stored(storage, value)
+        leaves = [
+            tracer.wrap(value, like=slot.last if isinstance(slot.type, TensorType) else None)
+            for slot, value in zip(template.slots, node.outputs, strict=False)
+        ]
+        built = template.build_all(leaves)
+        self._watch(leaves, built, outcomes, snapshot)
+        return built
+
+    def _value(self, slot: Slot, side: int, outcome: Outcome) -> Any:
+        sample = slot.samples[side]
+        if sample is ANY:
+            return placeholder(slot.type)
+        known = outcome.values.get(id(sample))
+        return self.tracer.value_of(sample) if known is None else known
+
+    def _watch(self, leaves: Any, built: Any, outcomes: list[Outcome], snapshot: Snapshot) -> None:
+        """What an arm hands on unchanged is now a copy, and stays right only until it is written."""
+        capture, template = self.capture, self.template
+        touched = {key for outcome in outcomes for key, _ in outcome.changes.places}
+        touched.update(*(outcome.changes.additions for outcome in outcomes))
+        what = "a value chosen by a branch"
+        for at, samples in template.mutable.items():
+            if earlier := [
+                sample for sample in samples if sample is not ANY and snapshot.existed(sample)
+            ]:
+                if any(id(s) in touched or id(places.instance_dict(s)) in touched for s in earlier):
+                    raise Unsupported("a branch both changes an object and replaces it")
+                capture.copies.watch([built[at], *earlier], what)
+        shared = template.shared_slots()
+        for at, (slot, leaf) in enumerate(zip(template.slots, leaves, strict=True)):
+            tensors = [sample for sample in slot.samples if isinstance(sample, torch.Tensor)]
+            earlier = [tensor for tensor in tensors if snapshot.existed(tensor)]
+            if earlier or at in shared:
+                capture.copies.watch([leaf, *earlier], what)
+
+
+def _depends_on_data(condition: Value) -> bool:
+    pending, seen = [condition], set()
+    for value in pending:
+        if isinstance(value.type, TensorType):
+            return True
+        if value.node is not None and value not in seen:
+            seen.add(value)
+            pending += value.node.operands()
+    return False

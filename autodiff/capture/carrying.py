@@ -1,0 +1,176 @@
+"""What passes from one step of a rolled loop to the next, found by running the step on trial."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from attrs import Factory, define
+
+from autodiff.capture import segments
+from autodiff.capture.segments import Maybe, Pending, Segment
+from autodiff.capture.templates import Mismatch, Template
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.numbers import Number
+from autodiff.ir import ops
+from autodiff.ir.graph import Block, Value
+from autodiff.ir.ops.views import replace_at
+from autodiff.ir.sizes import Symbol
+from autodiff.ir.symbols import symbols_used
+from autodiff.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+
+@define
+class Carried:
+    """A place that steps write. `samples` has its value before the loop, then after each trial."""
+
+    holder: Any
+    key: Any
+    path: str
+    samples: list[Any]
+    stride: Any = None  # For a counter: what each step adds.
+    joined: Concatenation | None = None
+
+    @property
+    def is_general(self) -> bool:
+        return self.stride is None and self.joined is None
+
+
+def is_invariant(number: Any) -> bool:
+    return type(number) is int or (isinstance(number, torch.SymInt) and number.is_backed)  # type: ignore[attr-defined]
+
+
+def stride_between(old: Any, new: Any) -> Any:
+    """What was added to an int, if it is the same in every step. Else None."""
+    if all(type(n) is int or isinstance(n, torch.SymInt) for n in (old, new)):
+        return stride if is_invariant(stride := new - old) else None
+    return None
+
+
+@define
+class Concatenation:
+    """A tensor that every step extends with `cat`. Its pieces are stacked instead."""
+
+    dim: int
+    in_front: bool
+    grown: Value | None = None
+    symbol: Symbol | None = None
+
+    @staticmethod
+    def find(capture: Capture, old: Any, new: Any) -> Concatenation | None:
+        if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+            return None
+        before, node = capture.tracer.value_of(old), capture.tracer.value_of(new).node
+        if node is None or node.op is not ops.concat or node.inputs.count(before) != 1:
+            return None
+        if before not in (node.inputs[0], node.inputs[-1]):
+            return None
+        return Concatenation(node.attributes["dim"], node.inputs[0] is not before)
+
+    def stand_in(self, capture: Capture, block: Block, initial: torch.Tensor) -> torch.Tensor:
+        """The tensor so far. It is no parameter of the block: only the `cat` may use it."""
+        kind = capture.tracer.type_of(initial)
+        self.symbol = Symbol("grown", low=1)
+        sizes = replace_at(kind.sizes, self.dim, self.symbol.size)
+        self.grown = Value(kind.with_sizes(sizes), None, block)
+        return capture.tracer.wrap(self.grown)
+
+    def take_piece(self, capture: Capture, block: Block, new: Any, path: str) -> Value:
+        node = capture.tracer.value_of(new).node if isinstance(new, torch.Tensor) else None
+        if node is not None and node.op is ops.concat and not node.output.uses:
+            if node.inputs[-1 if self.in_front else 0] is self.grown and len(self.grown.uses) == 1:
+                pieces = [part for part in node.inputs if part is not self.grown]
+                node.erase()
+                if not any(self.symbol in symbols_used(other) for other in block.nodes):
+                    return ops.concat(*pieces, dim=self.dim)
+        raise Unsupported(f"`{path}` grows in every step, and each step uses all of it")
+
+    def finish(self, capture: Capture, initial: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
+        run = Segment(None, [stack.flip(0) if self.in_front else stack])
+        parts = [run, initial] if self.in_front else [initial, run]
+        return segments.concatenate(capture, parts, self.dim)
+
+
+@define
+class Growth:
+    """A list that steps add to. What they add is stacked."""
+
+    holder: list[Any]
+    path: str
+    in_front: bool = False
+    per_step: Any = 1  # None if it varies.
+    depth: int = 0  # How many of the latest items a step reads back.
+    offset: Any = None  # For a list made in advance: where the first step stores.
+    rest: list[Any] = Factory(list)  # For such a list: the items beyond the last step's.
+
+    def begin_step(self, capture: Capture, index: Any, tail: Any) -> None:
+        count = None if self.per_step is None else index * self.per_step
+        pending = Pending(count, list(tail), self.offset is not None)
+        if self.in_front:
+            self.holder.insert(0, pending)
+        else:
+            capture.outside.append(self.holder, [pending])
+
+    def last_items(self, capture: Capture) -> tuple[Any, ...]:
+        items = self.holder if capture.outside.is_open(self.holder) else None
+        items = capture.outside.appended_to(self.holder) if items is None else items
+        if (segments.length(capture, items) >= self.depth) is not True:
+            raise Mismatch(self.path, "too short to read back", "longer")
+        return tuple(segments.item_at(capture, items, at) for at in range(-self.depth, 0))
+
+
+def count_added(capture: Capture, items: list[Any]) -> Any:
+    if any(isinstance(item, Maybe) for item in items):
+        return None
+    return count if is_invariant(count := segments.length(capture, items)) else None
+
+
+class Rows:
+    """What one step adds to a list, as tensors to be stacked."""
+
+    def __init__(self, capture: Capture, path: str, items: list[Any]) -> None:
+        self.capture = capture
+        self.is_masked = any(isinstance(item, Maybe) for item in items)
+        self.is_single = len(items) == 1 and not isinstance(items[0], Segment)
+        plain = [item.item if isinstance(item, Maybe) else item for item in items]
+        flags = [item.is_present if isinstance(item, Maybe) else True for item in items]
+        self.template: Template | None
+        if self.is_single:
+            self.template = Template(capture)
+            self.template.add(f"{path}[-1]", plain)
+            self.leaves = [slot.last for slot in self.template.slots] or [False]
+            self.leaves += flags * self.is_masked
+            return
+        whole = segments.joined(capture, plain)
+        if whole is None or (self.is_masked and segments.has_runs(plain)):
+            raise Unsupported(f"a step adds items of different kinds to `{path}`")
+        self.template = whole.template
+        with torch.enable_grad():
+            self.leaves = [stack.movedim(whole.dim, 0) for stack in whole.stacks]
+        if self.is_masked:
+            self.leaves.append(torch.stack([segments.row_of(capture, flag) for flag in flags]))
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+
+    def segment(self, stacks: list[torch.Tensor], backwards: bool) -> Segment:
+        with torch.enable_grad():
+            stacks = [stack.flip(0) if backwards else stack for stack in stacks]
+            if not self.is_single:
+                stacks = [stack.flatten(0, 1) for stack in stacks]
+            if self.is_masked:
+                positions = stacks.pop().nonzero()[:, 0]
+                stacks = [stack.index_select(0, positions.to(stack.device)) for stack in stacks]
+        self.capture.copies.watch(stacks, "an item of a list that a loop fills")
+        return (
+            segments.make_segment(self.template, stacks) if self.template else Segment(None, stacks)
+        )
+
+
+def like(sample: Any, kind: Any) -> torch.Tensor | None:
+    """The tensor whose layout a new one of this type takes."""
+    return sample if isinstance(kind, TensorType) and not isinstance(sample, Number) else None

@@ -1,0 +1,152 @@
+"""Captures one call of a function, and leaves no trace of having done so."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from attrs import Factory, define
+
+from autodiff.capture import entry
+from autodiff.capture.expressions import FRAME
+from autodiff.capture.guards import GuardCode, is_library_file
+from autodiff.capture.liveness import Site
+from autodiff.capture.loops import LoopReport
+from autodiff.capture.session import Capture
+from autodiff.capture.snapshots import Aliased
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.tracer import History
+from autodiff.ir.errors import Location, UndecidableError
+
+if TYPE_CHECKING:
+    from autodiff.capture.tensors.program import Program
+
+_MOST_RESTARTS = 4
+_FRAMES_PER_CALL = 12  # Hooks and parts stand between a function and the next that it calls.
+
+
+@define
+class Captured:
+    """The guards, and either a program with the statements that run it, or why there is none."""
+
+    guards: GuardCode
+    loops: list[LoopReport] = Factory(list)
+    program: Program | None = None
+    running: list[str] = Factory(list)
+    gathering: list[str] = Factory(list)
+    error: BaseException | None = None
+    location: Location | None = None
+
+    @property
+    def reason(self) -> str:
+        error = self.error
+        if isinstance(error, Unsupported):
+            return error.reason
+        return f"capturing it raised {type(error).__name__}: {error}"
+
+
+def capture_call(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], history: History
+) -> Captured:
+    """If what a rolled loop leaves behind stops the capture, it starts again with that unrolled."""
+    unrolled: dict[Site, BaseException] = {}
+    failures = []
+    with _deeper_recursion():
+        for _ in range(_MOST_RESTARTS):
+            capture = Capture(history, unrolled, getattr(code_owner(function), "__globals__", None))
+            captured = _attempt(capture, function, args, kwargs)
+            error = captured.error
+            if error is None:
+                return captured
+            failures.append(captured)
+            symbolic = isinstance(error, (Aliased, UndecidableError)) or getattr(error, "needs", ())
+            if not symbolic or not capture.suspects:
+                break
+            unrolled[capture.suspects[-1]] = Unsupported(f"after it, {captured.reason}")
+    return failures[0]
+
+
+def _attempt(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> Captured:
+    captured, tracer = Captured(capture.guards), capture.tracer
+    try:
+        capture.guards.require(f"len(args) == {len(args)}", "the number of arguments changed")
+        with tracer:
+            seen = _track_call(capture, function, args, kwargs)
+            ending = entry.Ending(capture, capture.run(*seen))
+            captured.program = program = tracer.finish(ending.leaves)
+        captured.loops = capture.loops
+        captured.running = entry.running(capture, program, ending)
+        captured.gathering = entry.gathering(capture, program)
+        guards, names = program.guards, program.names
+    except (Exception, Unsupported) as error:
+        captured.location = _location_of(error) or definition_of(function)
+        captured.error = error
+        if isinstance(error, Unsupported) and capture.is_raising:
+            captured.error = RuntimeError(error.reason)  # The user's own error was on its way.
+        guards, names = tracer.guards(), tracer.names
+    finally:
+        capture.outside.undo_all()
+    capture.guards.names.update(names)
+    for code, reason in guards:
+        capture.guards.require(code, reason)
+    return captured
+
+
+def _track_call(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    outside, guards = capture.outside, capture.guards
+    expected = f"[*kwargs] == {list(kwargs)!r}" if kwargs else "not kwargs"
+    guards.require(expected, "the keyword arguments changed")
+    code = getattr(code_owner(function), "__code__", None)
+    names = list(code.co_varnames[: code.co_argcount]) if code else []
+    if not inspect.isfunction(function):
+        names = names[1:]
+    names += [f"args[{at}]" for at in range(len(names), len(args))]
+    function = outside.track(function, guards.constant(function), "self")
+    args = [outside.track(arg, f"args[{at}]", names[at], True) for at, arg in enumerate(args)]
+    kwargs = {key: outside.track(arg, f"kwargs[{key!r}]", key, True) for key, arg in kwargs.items()}
+    return function, args, kwargs
+
+
+def code_owner(function: Any) -> Any:
+    """The plain function behind a module, a method or a partial."""
+    while not inspect.isfunction(function):
+        if isinstance(function, torch.nn.Module):
+            inner = function.forward
+        else:
+            inner = getattr(function, "__func__", None) or getattr(function, "func", None)
+        if inner is None:
+            return type(function).__call__
+        function = inner
+    return function
+
+
+def definition_of(function: Any) -> Location | None:
+    code = getattr(inspect.unwrap(code_owner(function)), "__code__", None)
+    return code and Location(code.co_filename, code.co_firstlineno)
+
+
+def _location_of(error: BaseException) -> Location | None:
+    own = library = None
+    traceback = error.__traceback__
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        if not is_library_file(code.co_filename):
+            own = Location(code.co_filename, traceback.tb_lineno)
+        elif FRAME in code.co_freevars:
+            library = Location(code.co_filename, traceback.tb_lineno)
+        traceback = traceback.tb_next
+    return own or library
+
+
+@contextmanager
+def _deeper_recursion() -> Iterator[None]:
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, min(limit * _FRAMES_PER_CALL, 4000)))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)

@@ -1,0 +1,326 @@
+"""The methods of lists, tuples, deques, dicts and sets, with reads guarded and writes recorded."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autodiff.capture import iteration, places, segments
+from autodiff.capture.places import MISSING
+from autodiff.capture.structure import assemble, take_apart
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.numbers import Number
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+_MUTATORS = {
+    *("__init__", "__setitem__", "__delitem__", "__imul__", "__ior__", "__iand__", "__isub__"),
+    *("__ixor__", "add", "appendleft", "clear", "difference_update", "discard", "extendleft"),
+    *("insert", "intersection_update", "move_to_end", "pop", "popitem", "popleft", "remove"),
+    *("reverse", "rotate", "sort", "symmetric_difference_update", "update"),
+}
+_STORERS = {"insert", "appendleft", "__setitem__"}  # These never look at the item that they store.
+
+
+def call_method(capture: Capture, name: str, container: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the built-in method, whatever the container's own class overrides."""
+    kind = (
+        _Mapping if isinstance(container, dict)
+        else _Set if isinstance(container, (set, frozenset))
+        else _Sequence
+    )  # fmt: skip
+    model = kind(capture, container)
+    special = getattr(model, f"on_{name.strip('_')}", None)
+    result = NotImplemented if special is None else special(*args, **kwargs)
+    return model.generic(name, args, kwargs) if result is NotImplemented else result
+
+
+class _Container:
+    def __init__(self, capture: Capture, container: Any) -> None:
+        self.capture, self.outside, self.container = capture, capture.outside, container
+        self.base = places.base_of(container)
+
+    def generic(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        capture, method = self.capture, getattr(self.base, name)
+        kwargs = {key: capture.callback(value) for key, value in kwargs.items()}
+        if name not in _STORERS:
+            args = tuple(map(capture.expose, args))
+        if name not in _MUTATORS:
+            return method(capture.expose(self.container), *args, **kwargs)
+        self.outside.open(self.container)
+        if segments.has_runs(self.container):
+            self.container[:] = segments.expand(capture, self.container)
+        return method(self.container, *args, **kwargs)
+
+    def on_iter(self) -> Any:
+        return iteration.iterate_container(self.capture, self.container)
+
+    def on_len(self) -> Any:
+        if not self.outside.is_open(self.container):
+            self.outside.original_items(self.container)
+        return self.base.__len__(self.container)
+
+    def on_clear(self) -> Any:
+        self.outside.clear(self.container)
+
+
+class _Sequence(_Container):
+    def on_len(self) -> Any:
+        items = self.container
+        if self.outside.is_open(items) or isinstance(items, tuple):
+            return segments.length(self.capture, list(self.base.__iter__(items)))
+        if isinstance(items, deque) and items.maxlen is not None:
+            return len(self.outside.items(items))
+        added = self.outside.appended_to(items)
+        return self.outside.original_length(items) + segments.length(self.capture, added)
+
+    def on_getitem(self, key: Any) -> Any:
+        capture, items = self.capture, self.container
+        if isinstance(key, torch.Tensor):
+            key = capture.apply(int, key)
+        if isinstance(key, Number):
+            if key.is_backed and not segments.has_runs(items):
+                key = key.specialize()
+            elif not key.is_backed:
+                capture.expect_growth(items, key)
+        if isinstance(key, int) and not self.outside.is_open(items) and self.base is list:
+            added = self.outside.appended_to(items)
+            if not added or (key < 0 and not segments.has_runs(added)):
+                if key < 0 and -key <= len(added):
+                    return added[key]
+                return self.outside.read_position(items, key + len(added), capture.in_user_code())
+            if key < 0 and any(isinstance(item, segments.Pending) for item in added):
+                return segments.item_at(capture, items, key)
+        found = (
+            items if type(items) is list and self.outside.is_open(items) else capture.items(items)
+        )
+        if isinstance(key, slice):
+            part = (
+                segments.slice_of(capture, found, key) if segments.has_runs(found) else found[key]
+            )
+            return tuple(part) if self.base is tuple else part
+        if isinstance(key, Number):
+            return iteration.table_item(capture, found, key)
+        return segments.item_at(capture, found, key) if segments.has_runs(found) else found[key]
+
+    def on_setitem(self, key: Any, value: Any) -> Any:
+        if isinstance(key, slice):
+            return self.generic("__setitem__", (key, self._list(value)), {})
+        if isinstance(key, Number) and self.capture.fill(self.container, key, value):
+            return None
+        return NotImplemented
+
+    def on_append(self, item: Any) -> None:
+        self.outside.append(self.container, [item])
+
+    def on_extend(self, iterable: Any) -> None:
+        self.outside.append(self.container, iteration.to_list(self.capture, iterable))
+
+    def on_iadd(self, iterable: Any) -> Any:
+        self.on_extend(iterable)
+        return self.container
+
+    def on_init(self, *args: Any, **kwargs: Any) -> Any:
+        return self.generic("__init__", (*map(self._list, args[:1]), *args[1:]), kwargs)
+
+    def on_insert(self, at: Any, item: Any) -> Any:
+        if not (isinstance(at, int) and at == 0):
+            return NotImplemented
+        self.outside.open(self.container)
+        return self.base.insert(self.container, 0, item)
+
+    def on_pop(self, *position: Any) -> Any:
+        if not segments.has_runs(self.container) or position not in ((), (-1,), (0,)):
+            return NotImplemented
+        first = position == (0,)
+        self.outside.open(self.container)
+        if not isinstance(self.container[0 if first else -1], segments.RUNS):
+            return self.container.pop(*position)
+        item = self.on_getitem(0 if first else -1)
+        self.container[:] = self.on_getitem(slice(1, None) if first else slice(-1))
+        return item
+
+    def on_reverse(self) -> None:
+        self.outside.open(self.container)
+        places.refill(
+            self.container, segments.reverse(self.capture, places.contents(self.container))
+        )
+
+    def on_copy(self) -> Any:
+        return (
+            iteration.to_list(self.capture, self.container)
+            if type(self.container) is list
+            else NotImplemented
+        )
+
+    def on_add(self, other: Any) -> Any:
+        if self.base is deque or not isinstance(other, self.base):
+            return NotImplemented
+        parts = [iteration.to_list(self.capture, side) for side in (self.container, other)]
+        return self.base(parts[0] + parts[1])
+
+    def on_mul(self, count: Any) -> Any:
+        if self.base is deque or not isinstance(count, (int, torch.SymInt)):
+            return NotImplemented
+        items = iteration.to_list(self.capture, self.container)
+        if self.base is list and isinstance(count, Number) and len(items) == 1:
+            if (run := segments.repeated(self.capture, items[0], count)) is not None:
+                return [run]
+        return self.base(items * count.__index__())
+
+    on_rmul = on_mul
+
+    def on_contains(self, item: Any) -> Any:
+        if not isinstance(item, Number) or item.is_backed:
+            return NotImplemented
+        found: Any = False
+        for other in self._list(self.container):
+            found = found | (item == other)
+        return found
+
+    def _list(self, iterable: Any) -> list[Any]:
+        return list(iteration.iterate(self.capture, iterable))
+
+
+class _Mapping(_Container):
+    def _read(self, key: Any) -> Any:
+        return self.outside.read(self.container, key, self.capture.in_user_code())
+
+    def _write(self, key: Any, value: Any) -> None:
+        if self.outside.owns(self.container) and self.outside.key_code(key) is None:
+            raise Unsupported("an object made in the call becomes a key of a dict that outlives it")
+        self.outside.write(self.container, key, value)
+
+    def on_getitem(self, key: Any) -> Any:
+        mapping, key = self.container, self.capture.key(key)
+        value = self._read(key)
+        if value is not MISSING:
+            return value
+        if type(mapping) is defaultdict and mapping.default_factory is not None:
+            value = self.capture.call(self.capture.attribute(mapping, "default_factory"))
+            self._write(key, value)
+            return value
+        if type(mapping) is not defaultdict and hasattr(type(mapping), "__missing__"):
+            return self.capture.call_method(mapping, "__missing__", key)
+        raise KeyError(key)
+
+    def on_get(self, key: Any, default: Any = None) -> Any:
+        value = self._read(self.capture.key(key))
+        return default if value is MISSING else value
+
+    def on_contains(self, key: Any) -> bool:
+        return self.outside.has(self.container, self.capture.key(key))
+
+    def on_setitem(self, key: Any, value: Any) -> None:
+        self._write(self.capture.key(key), value)
+
+    def on_delitem(self, key: Any) -> None:
+        if not self.on_contains(key):
+            raise KeyError(key)
+        self.on_setitem(key, MISSING)
+
+    def on_pop(self, key: Any, default: Any = MISSING) -> Any:
+        value = self.on_get(key, MISSING)
+        if value is MISSING and default is not MISSING:
+            return default
+        self.on_delitem(key)
+        return value
+
+    def on_setdefault(self, key: Any, default: Any = None) -> Any:
+        if not self.on_contains(key):
+            self.on_setitem(key, default)
+        return self.on_getitem(key)
+
+    def on_update(self, other: Any = (), /, **more: Any) -> None:
+        for key, value in {**as_dict(self.capture, other), **more}.items():
+            self.on_setitem(key, value)
+
+    def on_init(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.container, defaultdict) and args:
+            self.container.default_factory, *rest = args
+            args = tuple(rest)
+        return self.on_update(*args, **kwargs)
+
+    def on_ior(self, other: Any) -> Any:
+        self.on_update(other)
+        return self.container
+
+    def _seen(self) -> Any:
+        """The mapping itself, or if it is external a copy of what capture sees in it."""
+        if self.outside.is_open(self.container):
+            return self.container
+        return self.base(self.capture.items(self.container))
+
+    def on_keys(self) -> Any:
+        self.on_len()
+        return self.base.keys(self.container)
+
+    def on_values(self) -> Any:
+        return self.base.values(self._seen())
+
+    def on_items(self) -> Any:
+        return self.base.items(self._seen())
+
+    def on_copy(self) -> Any:
+        if type(self.container) is defaultdict:
+            factory = self.capture.attribute(self.container, "default_factory")
+            return defaultdict(factory, self._seen())
+        return self.base(self.base.items(self._seen()))
+
+
+class _Set(_Container):
+    def on_contains(self, item: Any) -> bool:
+        if isinstance(self.container, frozenset):
+            return frozenset.__contains__(self.container, self.capture.key(item))
+        return self.outside.has(self.container, self.capture.key(item))
+
+    def on_add(self, item: Any) -> None:
+        self.outside.open(self.container)
+        set.add(self.container, self.capture.key(item))
+
+    def on_init(self, iterable: Any = ()) -> None:
+        self.on_update(iterable)
+
+    def on_update(self, *iterables: Any) -> None:
+        for iterable in iterables:
+            for item in iteration.iterate(self.capture, iterable):
+                self.on_add(item)
+
+
+def as_dict(capture: Capture, source: Any) -> dict[Any, Any]:
+    """`dict(source)`."""
+    custom = hasattr(places.class_attribute(type(source), "__iter__"), "__code__")
+    if isinstance(source, dict) and not custom:
+        return capture.items(source)
+    if hasattr(type(source), "keys"):
+        keys = iteration.iterate(capture, capture.call_method(source, "keys"))
+        return {key: capture.call_method(source, "__getitem__", key) for key in keys}
+    pairs = (iteration.unpack(capture, p, (None, None)) for p in iteration.iterate(capture, source))
+    return {capture.key(key): value for key, value in pairs}
+
+
+def expose(capture: Capture, item: Any, visit: Callable[[Any], Any], seen: dict[int, Any]) -> Any:
+    """`item` as native code may read it: guarded all through, and with no segments.
+
+    `visit` gets whatever is not a container, and returns it or its replacement.
+    """
+    if isinstance(item, torch.Size) or places.base_of(item) is None:
+        return visit(item)
+    if id(item) in seen:
+        return seen[id(item)]
+    seen[id(item)] = item
+    items = capture.outside.items(item)
+    raw = list(places.base_of(item).__iter__(item))
+    if isinstance(items, dict):
+        items, raw = list(items.values()), list(places.contents(item).values())
+    exposed = [expose(capture, part, visit, seen) for part in segments.expand(capture, items)]
+    if len(exposed) != len(raw) or any(a is not b for a, b in zip(exposed, raw, strict=True)):
+        form, children = take_apart(item)  # type: ignore[misc]
+        if isinstance(form.items, int):
+            form = form._replace(items=len(exposed))
+        seen[id(item)] = assemble(form, [*exposed, *children[len(raw) :]])
+    return seen[id(item)]

@@ -1,0 +1,225 @@
+"""Writes the function that serves later calls: guards, the graph's run, results, and effects."""
+
+from __future__ import annotations
+
+import functools
+import random
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from autodiff.capture import places, segments, text
+from autodiff.capture.guards import GuardCode
+from autodiff.capture.iteration import Range
+from autodiff.capture.outside import Written
+from autodiff.capture.places import MISSING
+from autodiff.capture.segments import Segment
+from autodiff.capture.structure import FIXED, assemble, is_atom, is_same, take_apart
+from autodiff.capture.templates import Fixed, build_nodes
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.numbers import Number
+from autodiff.capture.text import Text
+from autodiff.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+    from autodiff.capture.tensors.program import Program
+
+MISS: Any = object()
+"""What an entry returns when its guards fail."""
+
+Entry = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Ending:
+    """The statements that follow the run. They build every new object before they store any."""
+
+    def __init__(self, capture: Capture, result: Any) -> None:
+        self._capture, self._outside = capture, capture.outside
+        self._constant = capture.guards.constant
+        self.leaves: list[Any] = []
+        self._builds: list[str] = []
+        self._stores: list[str] = []
+        self._codes: dict[int, tuple[Any, str | None]] = {}
+        self._result = self._code(result)
+        changed = [
+            record.holder for record in list(self._outside.written.values()) if self._replay(record)
+        ]
+        for function, args, kwargs in capture.replays:
+            self._stores.append(
+                f"{self._code(function)}(*{self._code(args)}, **{self._code(kwargs)})"
+            )
+        self._outside.guard_aliasing(
+            [record.holder for record in self._outside.written.values()] if changed else []
+        )
+        if any(array.tobytes() != before.tobytes() for array, before in self._outside.arrays):
+            raise Unsupported("a NumPy array that outlives the call is changed in place")
+
+    def statements(self, program: Program) -> list[str]:
+        leaves = [f"leaf{at} = {code}" for at, code in enumerate(program.leaves)]
+        return [*program.epilogue, *leaves, *self._builds, *self._stores, f"return {self._result}"]
+
+    def _replay(self, record: Written) -> bool:
+        holder, before = record.holder, len(self._stores)
+        target, put = self._code(holder), self._constant(places.put)
+        if record.whole:
+            contents = self._code(places.contents(holder))
+            self._stores.append(f"{self._constant(places.refill)}({target}, {contents})")
+        elif record.appended:
+            extend = self._constant(places.base_of(holder).extend)
+            self._stores.append(
+                f"{extend}({target}, {self._code(self._outside.appended_to(holder))})"
+            )
+        order = {key: at for at, key in enumerate(places.contents(holder))} if record.keys else {}
+        for key in [] if record.whole else sorted(record.keys, key=lambda key: order.get(key, -1)):
+            value, name = places.get(holder, key), self._outside.key_code(key)
+            if record.keys[key]:
+                self._stores.append(f"{put}({target}, {name}, MISSING)")
+            elif self._is_as_read(record, key, value):
+                continue
+            if type(holder) is dict and value is not MISSING:
+                self._stores.append(f"{target}[{name}] = {self._code(value)}")
+            elif value is not MISSING:
+                self._stores.append(f"{put}({target}, {name}, {self._code(value)})")
+        return len(self._stores) > before
+
+    def _is_as_read(self, record: Written, key: Any, value: Any) -> bool:
+        place = self._outside.place_code(record.holder, key, key in record.original)
+        seen = self._outside.seen
+        return place is not None and place[0] in seen and is_same(seen[place[0]], value)
+
+    def _code(self, item: Any) -> str:
+        if id(item) not in self._codes:
+            self._codes[id(item)] = item, None
+            self._codes[id(item)] = item, self._build(item)
+        code = self._codes[id(item)][1]
+        if code is None:
+            raise Unsupported(
+                f"a new {type(item).__name__} that refers to itself outlives the call"
+            )
+        return code
+
+    def _build(self, item: Any) -> str:
+        if isinstance(item, (torch.Tensor, Number)):
+            self.leaves.append(item)
+            return f"leaf{len(self.leaves) - 1}"
+        if source := self._outside.source_of(item):
+            return source.code
+        if item is MISSING or is_atom(item) or _is_permanent(item):
+            return self._constant(item)
+        if isinstance(item, Text):
+            return f"{self._constant(text.render)}({self._code(item.parts)})"
+        if isinstance(item, Range):
+            return f"range(*{self._code((item.start, item.stop, item.step))})"
+        if type(item) is tuple:
+            return f"({self._listed(item)})"
+        variable = f"made{len(self._codes)}"
+        self._builds.append(f"{variable} = {self._new(item)}")
+        return variable
+
+    def _new(self, item: Any) -> str:
+        if type(item) is list:
+            return f"[{self._listed(item)}]"
+        if type(item) is dict:
+            pairs = (f"{self._code(key)}: {self._code(value)}" for key, value in item.items())
+            return f"{{{', '.join(pairs)}}}"
+        if isinstance(item, np.ndarray) and not item.dtype.hasobject and item.base is None:
+            return f"{self._constant(item)}.copy()"
+        parts = take_apart(item)
+        if parts is None or (
+            isinstance(parts[0].items, tuple) and not all(map(is_atom, parts[0].items))
+        ):
+            raise Unsupported(
+                f"a new {self._capture.visible_type(item).__name__} outlives the call"
+            )
+        form, children = parts
+        if segments.has_runs(children):
+            children = segments.expand(self._capture, children)
+            form = form._replace(items=len(children) - len(form.attributes))
+        return f"{self._constant(assemble)}({self._constant(form)}, [{self._listed(children)}])"
+
+    def _listed(self, items: Any) -> str:
+        return "".join(
+            f"{self._run(item) if isinstance(item, Segment) else self._code(item)}, "
+            for item in items
+        )
+
+    def _run(self, segment: Segment) -> str:
+        template, stacks = segment.template, self._listed(segment.stacks)
+        if template is None:
+            rows = f"{self._code(segment.stacks[0])}.unbind({segment.dim})"
+            return f"*{rows}" if segment.is_unbound else f"*[row.clone() for row in {rows}]"
+        if not all(is_atom(node.item) for node in template.nodes if isinstance(node, Fixed)):
+            return f"*{self._code(segments.expand(self._capture, [segment]))}"
+        tensors = [isinstance(slot.type, TensorType) for slot in template.slots]
+        unstack = functools.partial(_unstack, template.nodes, template.roots[0], tensors)
+        return f"*{self._constant(unstack)}({stacks})"
+
+
+def _unstack(nodes: Any, root: int, are_tensors: list[bool], *stacks: torch.Tensor) -> list[Any]:
+    columns = [
+        [row.clone() for row in stack.unbind()] if is_tensor else stack.tolist()
+        for stack, is_tensor in zip(stacks, are_tensors or [False], strict=True)
+    ]
+    return [build_nodes(nodes, leaves)[root] for leaves in zip(*columns, strict=True)]
+
+
+def _is_permanent(item: Any) -> bool:
+    if isinstance(item, types.BuiltinFunctionType):
+        return item.__self__ is None or isinstance(item.__self__, (types.ModuleType, type))
+    if isinstance(item, types.FunctionType):
+        return "<" not in item.__code__.co_qualname
+    return type(item) is object or isinstance(item, FIXED)
+
+
+def _generator_state(generator: Any) -> Callable[[], None]:
+    """A function that takes the generator back to where it is now."""
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    if isinstance(generator, np.random.RandomState):
+        return functools.partial(generator.set_state, generator.get_state())
+    bits = generator.bit_generator
+    return functools.partial(setattr, bits, "state", bits.state)
+
+
+def running(capture: Capture, program: Program, ending: Ending) -> list[str]:
+    """The body of an entry. It calls `run`, and if that raises, `rerun`."""
+    save = capture.guards.constant(_generator_state)
+    generators = dict.fromkeys(source.code for source, _ in capture.draws)
+    saved = ", ".join(f"{save}({code})" for code in generators)
+    return [
+        *([f"rewinds = [{saved}]"] if generators else []),
+        *(f"draw{at} = {code}" for at, (_, code) in enumerate(capture.draws)),
+        "try:",
+        f"    outputs = run({', '.join(program.inputs)})",
+        "except Exception as error:",
+        "    failure = [error]",
+        "else:",
+        *(f"    {line}" for line in "\n".join(ending.statements(program)).splitlines()),
+        *(["for rewind in rewinds: rewind()"] if generators else []),
+        "return rerun(failure.pop(), args, kwargs)",
+    ]
+
+
+def gathering(capture: Capture, program: Program) -> list[str]:
+    """The body of a function that only returns the graph's inputs."""
+    draws = (f"draw{at} = 0" for at in range(len(capture.draws)))
+    return [*draws, f"return [{', '.join(program.inputs)}]"]
+
+
+def guarded(guards: GuardCode, body: list[str], **names: Any) -> Entry:
+    """A function of `(args, kwargs)` that runs `body` if the guards hold."""
+    lines = [
+        "def entry(args, kwargs):",
+        "    try:",
+        *(f"        {line}" for line in guards.statements("return MISS")),
+        "    except Exception:",
+        "        return MISS",
+        *(f"    {line}" for line in body),
+    ]
+    scope = {**guards.names, **names, "MISS": MISS}
+    exec(compile("\n".join(lines), "<autodiff entry>", "exec"), scope)
+    return scope.pop("entry")

@@ -1,0 +1,297 @@
+"""The hooks that rewritten code calls. One `Frame` serves one call of one function."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import CellType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autodiff.capture import (
+    attributes,
+    branches,
+    containers,
+    iteration,
+    jumps,
+    opaque,
+    operators,
+    text,
+)
+from autodiff.capture.branches import Variables
+from autodiff.capture.expressions import Shape
+from autodiff.capture.jumps import Jump
+from autodiff.capture.liveness import Site
+from autodiff.capture.loops import SourceLoop
+from autodiff.capture.places import MISSING
+from autodiff.capture.structure import Sealed
+from autodiff.capture.tensors.host import Unsupported
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+Part = Callable[..., Jump | None]
+
+_SHORTEST_COMPREHENSION = 4  # Fewer items are more likely one for each layer than for each step.
+
+
+class _Target:
+    """Lets a hook stand where Python expects something to assign to."""
+
+    def __init__(self, get: Callable[[Any], Any], put: Callable[[Any, Any], None]) -> None:
+        self.get, self.put = get, put
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.put(key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        self.put(key, MISSING)
+
+
+class _Box:
+    """Lets Python's own `and` and `or` test an object by way of the hooks."""
+
+    def __init__(self, capture: Capture, item: Any) -> None:
+        self.capture, self.item = capture, item
+
+    def __bool__(self) -> bool:
+        return bool(operators.truth(self.capture, self.item))
+
+
+class _Context:
+    def __init__(self, capture: Capture, manager: Any) -> None:
+        self.capture, self.manager = capture, manager
+
+    def __enter__(self) -> Any:
+        return self.capture.call_method(self.manager, "__enter__")
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+        swallows = self.capture.call_method(self.manager, "__exit__", kind, error, traceback)
+        if swallows and error is not None:
+            self.capture.before_catching(error)
+        return bool(swallows) and not isinstance(error, Unsupported)
+
+
+class Frame(Sealed):
+    def __init__(
+        self,
+        capture: Capture,
+        function: Any,
+        cells: dict[str, CellType],
+        sites: list[Site],
+        is_user: bool,
+    ) -> None:
+        self.capture, self.cells, self.sites, self.is_user = capture, cells, sites, is_user
+        self.globals = function.__globals__
+        self.call, self.attribute = capture.call, capture.attribute
+        self.key, self.callback, self.fails = capture.key, capture.callback, capture.fails
+        self.format = capture.format
+
+    # Variables of outer scopes, attributes and items.
+
+    def load(self, name: str) -> Any:
+        if name in self.cells:
+            value = self.capture.outside.read(self.cells[name], None, self.is_user)
+        elif name in self.globals or name not in vars(builtins):
+            value = attributes.read_global(self.capture, self.globals, name, self.is_user)
+        else:
+            value = vars(builtins)[name]
+        if value is MISSING:
+            raise NameError(f"name '{name}' is not defined")
+        return value
+
+    def _store(self, name: str, value: Any) -> None:
+        outside = self.capture.outside
+        if name in self.cells:
+            outside.write(self.cells[name], None, value)
+        else:
+            outside.fix(self.globals, "")
+            outside.write(self.globals, name, value)
+
+    def variables(self) -> _Target:
+        return _Target(self.load, self._store)
+
+    def attributes(self, owner: Any) -> _Target:
+        put = functools.partial(attributes.set_attribute, self.capture, owner)
+        return _Target(functools.partial(self.attribute, owner), put)
+
+    def items(self, owner: Any) -> _Target:
+        put = functools.partial(operators.set_item, self.capture, owner)
+        return _Target(functools.partial(self.item, owner), put)
+
+    def item(self, owner: Any, key: Any) -> Any:
+        return operators.get_item(self.capture, owner, key)
+
+    def place(self, target: _Target, key: Any) -> tuple[_Target, Any, Any]:
+        return target, key, target.get(key)
+
+    def update(self, place: tuple[_Target, Any, Any], kind: str, operand: Any) -> None:
+        target, key, old = place
+        target.put(key, self.in_place(kind, old, operand))
+
+    slice = slice
+
+    # Operators.
+
+    def binary(self, kind: str, left: Any, right: Any) -> Any:
+        return operators.binary(self.capture, kind, left, right)
+
+    def in_place(self, kind: str, left: Any, right: Any) -> Any:
+        return operators.in_place(self.capture, kind, left, right)
+
+    def unary(self, kind: str, operand: Any) -> Any:
+        return operators.unary(self.capture, kind, operand)
+
+    def truth(self, item: Any) -> Any:
+        return operators.truth(self.capture, item)
+
+    def join(self, *pieces: Any) -> Any:
+        return text.join(*pieces)
+
+    def new_set(self, *items: Any) -> set[Any]:
+        return set(map(self.key, items))
+
+    def each(self, iterable: Any, shape: Shape = None) -> Iterator[Any]:
+        items = iteration.iterate(self.capture, iterable)
+        return (self.unpack(item, shape) for item in items) if isinstance(shape, tuple) else items
+
+    def spread(self, iterable: Any, callee: Any) -> Any:
+        """`*iterable` as the only argument of a call."""
+        columns = iteration.transposed(self.capture, iterable) if callee is zip else None
+        return self.call(callee, *self.each(iterable)) if columns is None else iter(columns)
+
+    def unpack(self, value: Any, shape: Shape) -> Any:
+        return iteration.unpack(self.capture, value, shape)
+
+    def mapping(self, source: Any) -> dict[Any, Any]:
+        return containers.as_dict(self.capture, source)
+
+    # Conditional expressions.
+
+    def choose(self, condition: Any, then: Any, otherwise: Any) -> Any:
+        return branches.choose(self.capture, condition, then, otherwise)
+
+    def short_circuit(self, is_and: bool, first: Any, *rest: Any) -> Any:
+        if not rest:
+            return first
+        holds = self.truth(first)
+
+        def go_on() -> Any:
+            return self.short_circuit(is_and, rest[0](), *rest[1:])
+
+        def stop() -> Any:
+            return (not is_and) if isinstance(first, torch.SymBool) else first
+
+        return self.choose(holds, *((go_on, stop) if is_and else (stop, go_on)))
+
+    def chain(self, kinds: tuple[str, ...], left: Any, right: Any, *rest: Any) -> Any:
+        result = self.binary(kinds[0], left, right)
+        if not rest:
+            return result
+        return self.short_circuit(
+            True, result, lambda: self.chain(kinds[1:], right, rest[0](), *rest[1:])
+        )
+
+    def box(self, item: Any) -> _Box:
+        return _Box(self.capture, item)
+
+    def unbox(self, box: _Box) -> Any:
+        return box.item
+
+    # Statements.
+
+    def branch(self, site: int, condition: Any, then: Part, otherwise: Part | None) -> Jump | None:
+        if condition is True:
+            return then()
+        otherwise = otherwise or _nothing
+        if condition is False:
+            return otherwise()
+        return branches.branch(
+            self.capture, condition, then, otherwise, Variables(self.sites[site], then)
+        )
+
+    def then(self, site: int, ending: Jump | None, rest: Part) -> Jump | None:
+        if ending is None:
+            return rest()
+        return branches.then(self.capture, ending, rest, Variables(self.sites[site], rest))
+
+    def for_loop(self, site: int, iterable: Any, body: Part, orelse: Part | None) -> Jump | None:
+        loop = SourceLoop(self.capture, self.sites[site], body)
+        loop.over(iterable)
+        return loop.finish(orelse)
+
+    def while_loop(self, site: int, test: Any, body: Part, orelse: Part | None) -> Jump | None:
+        loop = SourceLoop(self.capture, self.sites[site], body)
+        loop.while_(test)
+        return loop.finish(orelse)
+
+    def collect(self, fill: Callable[[list[Any]], None]) -> list[Any]:
+        fill(items := list[Any]())
+        return items
+
+    def emit(self, items: list[Any], item: Any) -> None:
+        items.append(item)
+
+    def over(self, site: int, iterable: Any, shape: Shape, clause: Callable[..., None]) -> None:
+        def body(item: Any) -> None:
+            clause(*iteration.bound_values(self.capture, item, shape))
+
+        SourceLoop(self.capture, self.sites[site], body, _SHORTEST_COMPREHENSION).over(iterable)
+
+    def returning(self, value: Any) -> Jump:
+        return jumps.certain(jumps.RETURN, value)
+
+    def breaking(self) -> Jump:
+        return jumps.certain(jumps.BREAK)
+
+    def continuing(self) -> Jump:
+        return jumps.certain(jumps.CONTINUE)
+
+    def result(self, ending: Jump | None) -> Any:
+        if ending is None:
+            return None
+        if jumps.ONWARD in ending.kinds and ending.value is not None:
+            reason = "the function ends without `return`, so its result has another type"
+            self.capture.assume(self.capture.negate(jumps.goes_on(self.capture, ending)), reason)
+        return ending.value
+
+    def raising(self) -> None:
+        self.capture.is_raising = True
+
+    def catching(self, classes: Any) -> Any:
+        error = sys.exception()
+        if isinstance(error, Unsupported):
+            return ()
+        if isinstance(error, classes):
+            self.capture.before_catching(error)
+        return classes
+
+    def context(self, manager: Any) -> _Context:
+        return _Context(self.capture, manager)
+
+    def subject(self, item: Any) -> Any:
+        """Patterns read their subject without hooks."""
+        reach = opaque.Reach(self.capture)
+        reach.visit(item)
+        return (
+            self.capture.key(item)
+            if isinstance(item, operators.Number)
+            else self.capture.expose(item)
+        )
+
+    def watch(self, _: Any, subject: Any) -> Any:
+        return subject
+
+    def importing(self) -> contextlib.AbstractContextManager[Any]:
+        return self.capture.tracer.suspended()
+
+    def refuse(self, reason: str) -> None:
+        raise Unsupported(reason)
+
+
+def _nothing() -> None:
+    return None

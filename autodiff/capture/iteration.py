@@ -1,0 +1,332 @@
+"""Iteration, plain or by a symbolic index: ranges, tensors, `zip`, `enumerate` and `reversed`."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+import types
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from autodiff.capture import places, segments
+from autodiff.capture.expressions import Shape
+from autodiff.capture.segments import RUNS, has_runs
+from autodiff.capture.structure import Record, Sealed
+from autodiff.capture.templates import Compound
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.numbers import Number
+from autodiff.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+# Stacking a short list so as to index it at run time costs more than unrolling does.
+_SHORTEST_TABLE = 9
+
+
+class Steps(NamedTuple):
+    """A sequence that can be read at an index which is only known at run time."""
+
+    length: Any
+    item: Callable[[Any], Any]
+
+
+class Range(Record):
+    """A `range` with a symbolic start or stop."""
+
+    def __init__(self, start: Any, stop: Any, step: int) -> None:
+        self.start, self.stop, self.step = start, stop, step
+
+    def concrete(self) -> range:
+        return range(self.start, self.stop, self.step)
+
+
+class Lazy(Sealed):
+    """An iterator that a loop can roll, if nothing has been taken from it yet."""
+
+    def __init__(
+        self,
+        cls: type,
+        steps: Callable[[], Steps | None],
+        plain: Callable[[], Iterator[Any]],
+        whole: Callable[[], list[Any]] | None = None,
+    ) -> None:
+        self.cls, self._steps, self._plain, self._whole = cls, steps, plain, whole
+        self._started: Iterator[Any] | None = None
+
+    def steps(self) -> Steps | None:
+        return None if self._started is not None else self._steps()
+
+    def as_list(self) -> list[Any] | None:
+        if self._started is not None or self._whole is None:
+            return None
+        self.spend(is_exhausted=True)
+        return self._whole()
+
+    def spend(self, is_exhausted: bool) -> None:
+        self._started = iter(()) if is_exhausted else _spent()
+
+    def __iter__(self) -> Lazy:
+        return self
+
+    def __next__(self) -> Any:
+        if self._started is None:
+            self._started = self._plain()
+        return next(self._started)
+
+
+def _spent() -> Iterator[Any]:
+    raise Unsupported("an iterator is used again after a loop over it")
+    yield
+
+
+def make_range(capture: Capture, *args: Any) -> range | Range:
+    args = tuple(capture.apply(int, a) if isinstance(a, torch.Tensor) else a for a in args)
+    if not 0 < len(args) <= 3 or not all(isinstance(arg, (int, torch.SymInt)) for arg in args):
+        return range(*args)
+    start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+    if isinstance(start, Number) or isinstance(stop, Number):
+        return Range(start, stop, range(0, 0, step).step)
+    return range(start, stop, step)
+
+
+def range_length(capture: Capture, span: range | Range) -> Any:
+    if isinstance(span, range):
+        return len(span)
+    distance = span.stop - span.start if span.step > 0 else span.start - span.stop
+    count = (distance + abs(span.step) - 1) // abs(span.step)
+    positive = count >= 0
+    return (
+        (count if positive else 0) if isinstance(positive, bool) else capture.apply(max, count, 0)
+    )
+
+
+def range_item(capture: Capture, span: range | Range, key: Any) -> Any:
+    count = range_length(capture, span)
+    if isinstance(key, slice):
+        if key.start is None and key.stop is None and key.step == -1:
+            last = span.start + (count - 1) * span.step
+            return make_range(capture, last, span.start - span.step, -span.step)
+        if key.stop is None and key.step is None and isinstance(key.start, int) and key.start >= 0:
+            return make_range(capture, span.start + key.start * span.step, span.stop, span.step)
+        return (span.concrete() if isinstance(span, Range) else span)[key]
+    key = key + count if key < 0 else key
+    if capture.fails(key >= 0) or capture.fails(key < count):
+        raise IndexError("range object index out of range")
+    return span.start + key * span.step
+
+
+def is_rollable(item: Any) -> bool:
+    return isinstance(item, (range, Range, torch.Tensor, Lazy)) or has_runs(item)
+
+
+def steps_of(capture: Capture, item: Any) -> Steps | None:
+    if isinstance(item, (range, Range)):
+        return Steps(range_length(capture, item), lambda index: item.start + index * item.step)
+    if isinstance(item, torch.Tensor):
+        return Steps(capture.tracer.length(item), item.__getitem__) if item.dim() else None
+    if isinstance(item, Lazy):
+        capture.advance(item)
+        return item.steps()
+    if type(item) not in (list, tuple):
+        return None
+    items = capture.outside.items(item)
+    if has_runs(items) or len(items) >= _SHORTEST_TABLE:
+        if (whole := segments.joined(capture, items)) is not None:
+            return Steps(whole.count(capture), lambda index: whole.item(capture, index))
+    return None
+
+
+def table_item(capture: Capture, items: list[Any], index: Any) -> Any:
+    """`items[index]` for an index that is only known at run time."""
+    if has_runs(items) or len(items) >= _SHORTEST_TABLE:
+        return segments.item_at(capture, items, index)
+    return items[index]
+
+
+def iterate(capture: Capture, item: Any) -> Iterator[Any]:
+    """`iter(item)`, with everything that it yields guarded."""
+    cls = type(item)
+    if isinstance(item, Range):
+        return iter(item.concrete())
+    if cls in (range, str, bytes, torch.Size) or isinstance(item, torch.Tensor):
+        return iter(item)
+    method = places.class_attribute(cls, "__iter__")
+    if isinstance(method, types.FunctionType) and not isinstance(item, Sealed):
+        item = capture.call_method(item, "__iter__")
+        method = None
+    if isinstance(following := places.class_attribute(type(item), "__next__"), types.FunctionType):
+        if not isinstance(item, Sealed):
+            return _by_calls(lambda _: capture.call_method(item, "__next__"), StopIteration)
+    if following is not places.MISSING:
+        capture.advance(item)
+        return item
+    if places.base_of(item) is not None:
+        return iterate_container(capture, item)
+    if method is places.MISSING and places.is_python_class(cls) and hasattr(cls, "__getitem__"):
+        return _by_calls(lambda at: capture.call_method(item, "__getitem__", at), IndexError)
+    return iter(capture.expose(item))
+
+
+def iterate_container(capture: Capture, container: Any) -> Iterator[Any]:
+    if not capture.outside.is_open(container):
+        if isinstance(container, dict):
+            capture.outside.original_items(container)
+            return places.base_of(container).__iter__(container)
+        return iter(segments.expand(capture, capture.items(container)))
+    items = places.base_of(container).__iter__(container)
+    return _without_runs(capture, items) if isinstance(container, (list, tuple)) else items
+
+
+def _without_runs(capture: Capture, items: Iterator[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, RUNS):
+            yield from segments.expand(capture, [item])
+        else:
+            yield item
+
+
+def _by_calls(step: Callable[[int], Any], end: type[Exception]) -> Iterator[Any]:
+    for at in itertools.count():
+        try:
+            item = step(at)
+        except end:
+            return
+        yield item
+
+
+def unpack(capture: Capture, value: Any, shape: Shape) -> Any:
+    """`value` in a form that Python can unpack to a target of this shape without reading more."""
+    if not isinstance(shape, tuple):
+        return value
+    items = iterate(capture, value)
+    found = list(items if "*" in shape else itertools.islice(items, len(shape) + 1))
+    star = shape.index("*") if "*" in shape else len(shape)
+    for at, part in enumerate(shape):
+        position = at if at < star else at - len(shape)
+        if isinstance(part, tuple) and -len(found) <= position < len(found):
+            found[position] = unpack(capture, found[position], part)
+    return found
+
+
+def bound_values(capture: Capture, value: Any, shape: Shape) -> list[Any]:
+    """What each name of a target of this shape is given."""
+    if not isinstance(shape, tuple):
+        return [value]
+    found = list(iterate(capture, value))
+    if "*" in shape and len(found) >= len(shape) - 1:
+        star = shape.index("*")
+        end = len(found) - (len(shape) - star - 1)
+        found[star:end] = [found[star:end]]
+    pairs = zip(found, shape, strict=True)
+    return [bound for item, part in pairs for bound in bound_values(capture, item, part)]
+
+
+def zip_(capture: Capture, *iterables: Any, strict: bool = False) -> Any:
+    def plain() -> Iterator[Any]:
+        return zip(*[iterate(capture, item) for item in iterables], strict=strict)
+
+    def steps() -> Steps | None:
+        parts = [steps_of(capture, item) for item in iterables]
+        if any(part is None for part in parts):
+            return None
+        found: list[Any] = parts
+        count = found[0].length
+        for part in found[1:]:
+            if strict and capture.fails(part.length == count):
+                return None
+            shorter = part.length < count
+            if not isinstance(shorter, bool):
+                count = capture.apply(min, count, part.length)
+            elif shorter:
+                count = part.length
+        return Steps(count, lambda index: tuple(part.item(index) for part in found))
+
+    return Lazy(zip, steps, plain) if any(map(is_rollable, iterables)) else plain()
+
+
+def transposed(capture: Capture, rows: Any) -> list[tuple[Any, ...]] | None:
+    """`zip(*rows)`, if the rows are flat tuples of tensors and their count is symbolic."""
+    whole = segments.joined(capture, capture.items(rows)) if has_runs(rows) else None
+    if whole is None or whole.template is None or (whole.count(capture) > 0) is not True:
+        return None
+    nodes, slots = whole.template.nodes, whole.template.slots
+    root: Any = nodes[whole.template.roots[0]]
+    if not isinstance(root, Compound) or not issubclass(root.form.cls, (tuple, list)):
+        return None
+    columns: list[Any] = [nodes[child] for child in root.children]
+    if not all(isinstance(at, int) and isinstance(slots[at].type, TensorType) for at in columns):
+        return None
+    return [(segments.Segment(None, [whole.stacks[at]], whole.dim),) for at in columns]
+
+
+def enumerate_(capture: Capture, iterable: Any, start: Any = 0) -> Any:
+    def plain() -> Iterator[Any]:
+        return ((start + at, item) for at, item in enumerate(iterate(capture, iterable)))
+
+    def steps() -> Steps | None:
+        inner = steps_of(capture, iterable)
+        return inner and Steps(inner.length, lambda index: (start + index, inner.item(index)))
+
+    return Lazy(enumerate, steps, plain) if is_rollable(iterable) else plain()
+
+
+def reversed_(capture: Capture, sequence: Any) -> Any:
+    def plain() -> Iterator[Any]:
+        return builtins.reversed(list(iterate(capture, sequence)))
+
+    def steps() -> Steps | None:
+        inner = steps_of(capture, sequence)
+        return inner and Steps(inner.length, lambda index: inner.item(inner.length - 1 - index))
+
+    if isinstance(sequence, torch.Tensor):
+        return sequence.flip(0) if sequence.dim() else sequence
+    if isinstance(places.class_attribute(type(sequence), "__reversed__"), types.FunctionType):
+        return capture.call_method(sequence, "__reversed__")
+    if hasattr(type(sequence), "__next__") or isinstance(sequence, (set, frozenset)):
+        raise TypeError(f"'{capture.visible_type(sequence).__name__}' object is not reversible")
+    if has_runs(sequence):
+        return Lazy(
+            reversed, steps, plain, lambda: segments.reverse(capture, capture.items(sequence))
+        )
+    return Lazy(reversed, steps, plain) if is_rollable(sequence) else plain()
+
+
+def to_list(capture: Capture, iterable: Any = ()) -> list[Any]:
+    """`list(iterable)`, keeping a symbolic length symbolic."""
+    if type(iterable) in (list, tuple):
+        items = capture.items(iterable)
+        return segments.expand(capture, items) if segments.is_unfinished(items) else items
+    if isinstance(iterable, torch.Tensor) and iterable.dim():
+        return list(unbind(capture, iterable))
+    if isinstance(iterable, Lazy) and (items := iterable.as_list()) is not None:
+        return items
+    return list(iterate(capture, iterable))
+
+
+def unbind(capture: Capture, input: torch.Tensor, dim: int = 0) -> tuple[Any, ...]:
+    if not input.dim() or (isinstance(count := input.size(dim), int) and count < 2):
+        return input.unbind(dim)
+    if not torch.is_grad_enabled() and input.requires_grad:
+        return input.unbind(dim)
+    return (segments.Segment(None, [input], dim % input.dim(), is_unbound=True),)
+
+
+def split(capture: Capture, tensor: torch.Tensor, size: Any, dim: int = 0) -> Any:
+    """Many equal pieces are a segment. A few are more likely a cell's gates."""
+    if isinstance(size, int) and size > 0 and tensor.dim():
+        total = tensor.size(dim)
+        is_time = size == 1 and isinstance(total, Number)
+        if (is_time or total >= size * _SHORTEST_TABLE) and total % size == 0:
+            dim %= tensor.dim()
+            return unbind(capture, tensor.unflatten(dim, (total // size, size)), dim)
+    return tensor.split(size, dim)
+
+
+def chunk(capture: Capture, input: torch.Tensor, chunks: Any, dim: int = 0) -> Any:
+    if input.dim() and (isinstance(chunks, Number) or chunks >= _SHORTEST_TABLE):
+        if isinstance(size := input.size(dim) // chunks, int) and size * chunks == input.size(dim):
+            return split(capture, input, size, dim)
+    return input.chunk(chunks, dim)

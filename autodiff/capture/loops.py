@@ -1,0 +1,211 @@
+"""Runs a `for` or `while` loop: rolled where it can be, after peeling the steps that differ."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from autodiff.capture import branches, iteration, jumps, segments
+from autodiff.capture.branches import Variables
+from autodiff.capture.carrying import is_invariant
+from autodiff.capture.guards import is_library_file
+from autodiff.capture.iteration import Lazy, Steps
+from autodiff.capture.jumps import BREAK, CONTINUE, FINISHED, ONWARD, Jump
+from autodiff.capture.liveness import Exits, Site
+from autodiff.capture.rolling import Counted, Plain, Roller
+from autodiff.capture.templates import Mismatch
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.ir.errors import Location
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+LONG_LOOP = 32
+"""Unrolling more steps than this earns a warning."""
+
+_MOST_PEELED = 4
+_MOST_UNROLLED = 2048  # Beyond this, compiling would take far longer than it could save.
+
+
+class LoopReport(NamedTuple):
+    location: Location
+    rolled: bool
+    reason: str | None = None
+    steps: int = 0
+
+
+class SourceLoop:
+    """One execution of a loop statement or of a comprehension's clause."""
+
+    def __init__(self, capture: Capture, site: Site, body: Any, fewest: int = 2) -> None:
+        self.capture, self.site, self.body, self.fewest = capture, site, body, fewest
+        self.variables = Variables(site, body, self._exits)
+        self.ending: Jump | None = None
+        self.failure: BaseException | None = capture.unrolled.get(site)
+        self.taken = 0  # Steps that were run one by one.
+
+    def _exits(self) -> Exits | None:
+        return self.site.exits and Exits(*[self.site.read_after_loop] * 3)
+
+    def _step(self, *item: Any) -> Jump | None:
+        return jumps.renamed(self.capture, self.body(*item), {CONTINUE: ONWARD})
+
+    def _take(self, step: Callable[[], Jump | None]) -> None:
+        self.taken += 1
+        self.ending = branches.then(self.capture, self.ending, step, self.variables)
+
+    # `for` loops.
+
+    def over(self, iterable: Any) -> None:
+        capture = self.capture
+        if not iteration.is_rollable(iterable):
+            return self._plainly(iteration.iterate(capture, iterable))
+        steps = iteration.steps_of(capture, iterable)
+        if steps is not None:
+            self._over_steps(steps, self._step)
+            if isinstance(iterable, Lazy):
+                iterable.spend(is_exhausted=self.ending is None)
+        elif segments.has_runs(iterable):
+            for item in capture.items(iterable):
+                is_run = isinstance(item, segments.Segment)
+                self.over([item]) if is_run else self._plainly(segments.expand(capture, [item]))
+        else:
+            self._plainly(iteration.iterate(capture, iterable))
+
+    def _plainly(self, items: Iterable[Any]) -> None:
+        for item in items if jumps.may_go_on(self.ending) else ():
+            self._take(lambda item=item: self._step(item))  # type: ignore[misc]
+            if not jumps.may_go_on(self.ending):
+                break
+
+    def _over_steps(self, steps: Steps, step: Callable[[Any], Jump | None]) -> None:
+        count, first = steps.length, 0
+
+        def take(position: Any) -> None:
+            self._take(lambda: step(steps.item(position)))
+
+        if isinstance(count, int) and count < self.fewest:
+            self.failure = Plain("it is short")
+        while (
+            self.failure is None and jumps.may_go_on(self.ending) and (count > first) is not False
+        ):
+            for spare in (0, 1) if first and is_invariant(count) else (0,):
+                if spare and not count > first + spare:
+                    break
+                error = self._roll(lambda i: step(steps.item(first + i)), count - first - spare)  # noqa: B023
+                if error is None:
+                    return take(count - 1) if spare else None
+                if not _may_settle(error):
+                    break
+            if not _may_settle(error) or first == _MOST_PEELED:
+                self.failure = error
+            else:
+                self.capture.assume(count > first, "a loop is shorter than its peeled steps")
+                take(first)
+                first += 1
+        if self.failure is None:
+            return self._report(rolled=False, reason="its steps all differ") if first > 1 else None
+        if not is_invariant(count):
+            raise self.failure
+        count = count.__index__()
+        if count > _MOST_UNROLLED and not isinstance(self.failure, Plain):
+            raise Unsupported(f"a loop of {count} steps cannot be rolled: {_reason(self.failure)}")
+        for position in range(first, count):
+            if jumps.may_go_on(self.ending):
+                take(position)
+        return self._report_failure()
+
+    # `while` loops.
+
+    def while_(self, test: Callable[[], Any]) -> None:
+        capture = self.capture
+
+        def check() -> Jump | None:
+            return jumps.unless(capture, test(), FINISHED)
+
+        def step(_: Any = None) -> Jump | None:
+            return branches.then(capture, self._step(), check, self.variables)
+
+        self.ending = check()
+        for peeled in itertools.count():
+            if not jumps.may_go_on(self.ending):
+                break
+            if self.failure is None:
+                error = self._roll(step, None)
+                if isinstance(error, Counted):
+                    return self._over_steps(Steps(error.trips, lambda i: i), lambda _: self._step())
+                if error is None:
+                    return None
+                if not _may_settle(error) or peeled == _MOST_PEELED:
+                    self.failure = error
+            if self.ending is not None and isinstance(self.failure, Plain):
+                self.failure = None  # It has come to depend on data, so it has to be rolled.
+                if (error := self._roll(step, None)) is None:
+                    return None
+                self.failure = error
+            if self.ending is not None:
+                if self.failure is not None:
+                    raise self.failure
+                reason = "a loop is shorter than its peeled steps"
+                capture.assume(jumps.goes_on(capture, self.ending), reason)
+                self.ending = None
+            if self.taken > _MOST_UNROLLED and self.failure and not isinstance(self.failure, Plain):
+                raise self.failure
+            self._take(step)
+        return self._report_failure()
+
+    # Both.
+
+    def _roll(self, step: Callable[[Any], Jump | None], trips: Any) -> BaseException | None:
+        """None on success."""
+        capture = self.capture
+        try:
+            roller = Roller(capture, self.variables, step, trips, self.ending, self.taken > 0)
+            self.ending = roller.roll()
+        except segments.Growing:
+            raise
+        except (Exception, Unsupported) as error:
+            capture.is_raising = False
+            return error
+        if roller.has_leftovers and (trips is None or is_invariant(trips)):
+            capture.suspects.append(self.site)
+        self._report(rolled=True)
+        return None
+
+    def _report(self, rolled: bool, reason: str | None = None) -> None:
+        self.capture.loops.append(LoopReport(self.site.location, rolled, reason, self.taken))
+
+    def _report_failure(self) -> None:
+        failure = self.failure
+        if failure is None or isinstance(failure, Plain):
+            return
+        # A short loop whose index picks Python objects runs over layers, not over time.
+        minor = getattr(failure, "needs", ()) or is_library_file(self.site.location.file)
+        if self.taken > LONG_LOOP or not minor:
+            self._report(rolled=False, reason=_reason(failure))
+
+    def finish(self, orelse: Callable[[], Jump | None] | None) -> Jump | None:
+        capture = self.capture
+        if orelse is None:
+            return jumps.renamed(capture, self.ending, {BREAK: ONWARD, FINISHED: ONWARD})
+        ending = jumps.renamed(capture, self.ending, {BREAK: FINISHED, FINISHED: ONWARD})
+        ending = branches.then(capture, ending, orelse, Variables(self.site, orelse))
+        return jumps.renamed(capture, ending, {FINISHED: ONWARD})
+
+
+def _may_settle(error: BaseException) -> bool:
+    """Whether the steps might be alike after the first few."""
+    return isinstance(error, (Mismatch, Exception))
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, Mismatch):
+        return (
+            f"`{error.path}` does not keep one type from step to step\n"
+            f"It enters a step as {error.first} and leaves as {error.second}.\n"
+            "Reduce it within the step, or append the pieces to a list."
+        )
+    if isinstance(error, Unsupported):
+        return error.reason
+    return f"a step with a run-time index raises {type(error).__name__}: {error}"

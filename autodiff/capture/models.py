@@ -1,0 +1,379 @@
+"""Stand-ins for the built-in functions that would see through proxies, or read without guards.
+
+Each takes the capture first. One that returns `NotImplemented` leaves the call to the usual path.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import operator
+import types
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from autodiff.capture import attributes, containers, iteration, natives, operators, places, segments
+from autodiff.capture.places import MISSING
+from autodiff.capture.segments import Segment, has_runs
+from autodiff.capture.structure import assemble, is_atom
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.numbers import Number
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+Model = Callable[..., Any]
+
+MODELS: dict[int, Model] = {}
+"""By the identity of what each stands for."""
+
+
+def models(*callees: Any) -> Callable[[Model], Model]:
+    def register(model: Model) -> Model:
+        MODELS.update(dict.fromkeys(map(id, callees), model))
+        return model
+
+    return register
+
+
+def _direct(callee: Any) -> Model:
+    return lambda capture, /, *args, **kwargs: callee(*args, **kwargs)
+
+
+for _callee in (
+    *(super, slice, issubclass, object, functools.partial, types.SimpleNamespace, types.MethodType),
+    *(staticmethod, classmethod, property, object.__new__, object.__init__, dict.__new__),
+    *(functools.wraps, functools.update_wrapper, weakref.ref),
+):
+    models(_callee)(_direct(_callee))
+
+for _callee, _model in (
+    (len, operators.length),
+    (range, iteration.make_range),
+    (zip, iteration.zip_),
+    (enumerate, iteration.enumerate_),
+    (reversed, iteration.reversed_),
+    (list, iteration.to_list),
+    (operator.getitem, operators.get_item),
+    (operator.setitem, operators.set_item),
+    (operator.contains, operators.contains),
+    (object.__getattribute__, attributes.default_lookup),
+    (type.__getattribute__, attributes.default_lookup),
+    (object.__setattr__, attributes.default_store),
+    (object.__delattr__, attributes.default_store),
+    (nn.Module.__getattr__, attributes.module_lookup),
+    (nn.Module.__setattr__, attributes.module_store),
+    (warnings.warn, natives.warn),
+    (torch.unbind, iteration.unbind),
+    (torch.Tensor.unbind, iteration.unbind),
+    (torch.chunk, iteration.chunk),
+    (torch.Tensor.chunk, iteration.chunk),
+):
+    models(_callee)(_model)
+
+
+def _operator(kind: str) -> Model:
+    return lambda capture, left, right: operators.binary(capture, kind, left, right)
+
+
+for _kind, _name in {**operators.ARITHMETIC, **operators.COMPARISONS}.items():
+    models(getattr(operator, f"__{_name}__"))(_operator(_kind))
+
+
+# Types and attributes.
+
+
+@models(isinstance)
+def _isinstance(capture: Capture, item: Any, classes: Any) -> bool:
+    visible = capture.visible_type(item)
+    if visible is type(item) or isinstance(item, torch.Tensor):
+        return isinstance(item, classes)
+    return issubclass(visible, classes)
+
+
+@models(type)
+def _type(capture: Capture, *args: Any) -> Any:
+    if len(args) != 1:
+        raise Unsupported("a class is defined inside the function")
+    return capture.visible_type(args[0])
+
+
+@models(callable)
+def _callable(capture: Capture, item: Any) -> bool:
+    return callable(item)
+
+
+@models(hash)
+def _hash(capture: Capture, item: Any) -> int:
+    return hash(capture.key(item))
+
+
+@models(id)
+def _id(capture: Capture, item: Any) -> int:
+    capture.outside.hashed(item)
+    return id(item)
+
+
+@models(getattr)
+def _getattr(capture: Capture, item: Any, name: Any, default: Any = MISSING) -> Any:
+    try:
+        return capture.attribute(item, capture.concrete(name))
+    except AttributeError:
+        if default is MISSING:
+            raise
+        return default
+
+
+@models(hasattr)
+def _hasattr(capture: Capture, item: Any, name: Any) -> bool:
+    return _getattr(capture, item, name, _hasattr) is not _hasattr
+
+
+@models(setattr)
+def _setattr(capture: Capture, item: Any, name: Any, value: Any) -> None:
+    attributes.set_attribute(capture, item, capture.concrete(name), value)
+
+
+@models(delattr)
+def _delattr(capture: Capture, item: Any, name: Any) -> None:
+    _setattr(capture, item, name, MISSING)
+
+
+@models(vars)
+def _vars(capture: Capture, item: Any) -> Any:
+    return capture.attribute(item, "__dict__")
+
+
+@models(copy.copy)
+def _copy(capture: Capture, item: Any) -> Any:
+    if is_atom(item) or isinstance(item, Number):
+        return item
+    customized = any(
+        isinstance(places.class_attribute(type(item), name), types.FunctionType)
+        for name in ("__copy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+    )
+    parts = None if customized else capture.take_apart(item)
+    return NotImplemented if parts is None else assemble(*parts)
+
+
+# Numbers and text.
+
+
+def _conversion(function: Any, method: str) -> Model:
+    def convert(capture: Capture, *args: Any, **kwargs: Any) -> Any:
+        if args and places.is_python_class(type(args[0])):
+            if not isinstance(args[0], (torch.Tensor, Number)):
+                if isinstance(places.class_attribute(type(args[0]), method), types.FunctionType):
+                    return capture.call_method(args[0], method, *args[1:])
+        return capture.apply(function, *map(capture.concrete, args), **kwargs)
+
+    return convert
+
+
+for _callee in (int, float, abs, round):
+    models(_callee)(_conversion(_callee, f"__{_callee.__name__}__"))
+models(operator.index)(lambda capture, n: n if isinstance(n, torch.SymInt) else NotImplemented)
+
+
+@models(bool, operator.truth)
+def _bool(capture: Capture, item: Any = False) -> Any:
+    return operators.truth(capture, item)
+
+
+@models(str)
+def _str(capture: Capture, *args: Any, **kwargs: Any) -> Any:
+    return capture.format(args[0], ord("s"), "") if len(args) == 1 else NotImplemented
+
+
+@models(repr)
+def _repr(capture: Capture, item: Any) -> Any:
+    return capture.format(item, ord("r"), "")
+
+
+@models(format)
+def _format(capture: Capture, item: Any, spec: str = "") -> Any:
+    return capture.format(item, -1, spec)
+
+
+@models(str.format)
+def _format_fields(capture: Capture, *args: Any, **kwargs: Any) -> Any:
+    return capture.formatted(str.format, *args, **kwargs)
+
+
+@models(print)
+def _print(capture: Capture, *args: Any, **kwargs: Any) -> None:
+    capture.replay(print, args, kwargs)
+
+
+# Iterables.
+
+
+@models(iter)
+def _iter(capture: Capture, item: Any, *sentinel: Any) -> Any:
+    return NotImplemented if sentinel else iteration.iterate(capture, item)
+
+
+@models(next)
+def _next(capture: Capture, iterator: Any, *default: Any) -> Any:
+    if not hasattr(type(iterator), "__next__"):
+        return next(iterator)
+    return next(iteration.iterate(capture, iterator), *default)
+
+
+@models(tuple)
+def _tuple(capture: Capture, iterable: Any = ()) -> tuple[Any, ...]:
+    return tuple(iteration.to_list(capture, iterable))
+
+
+@models(torch.Size)
+def _size(capture: Capture, iterable: Any = ()) -> torch.Size:
+    return torch.Size(list(iteration.iterate(capture, iterable)))
+
+
+@models(frozenset)
+def _frozenset(capture: Capture, iterable: Any = ()) -> frozenset[Any]:
+    return frozenset(map(capture.key, iteration.iterate(capture, iterable)))
+
+
+@models(map)
+def _map(capture: Capture, function: Any, *iterables: Any) -> Any:
+    return map(capture.callback(function), *[iteration.iterate(capture, it) for it in iterables])
+
+
+@models(filter)
+def _filter(capture: Capture, test: Any, iterable: Any) -> Any:
+    def passes(item: Any) -> bool:
+        return bool(operators.truth(capture, item if test is None else capture.call(test, item)))
+
+    return filter(passes, iteration.iterate(capture, iterable))
+
+
+@models(itertools.chain)
+def _chain(capture: Capture, *iterables: Any) -> Any:
+    return (item for iterable in iterables for item in iteration.iterate(capture, iterable))
+
+
+@models(itertools.islice)
+def _islice(capture: Capture, iterable: Any, *bounds: Any) -> Any:
+    return itertools.islice(iteration.iterate(capture, iterable), *map(capture.key, bounds))
+
+
+@models(functools.reduce)
+def _reduce(capture: Capture, function: Any, iterable: Any, *initial: Any) -> Any:
+    items = iteration.iterate(capture, iterable)
+    return functools.reduce(capture.callback(function), items, *initial)
+
+
+@models(sum)
+def _sum(capture: Capture, iterable: Any, start: Any = 0) -> Any:
+    for item in iteration.to_list(capture, iterable):
+        if (
+            isinstance(item, Segment)
+            and _adds_up(item)
+            and operators.truth(capture, item.count(capture)) is not False
+        ):
+            total = item.stacks[0].sum(item.dim, dtype=_sum_type(item.stacks[0].dtype))
+            start = start + (total if item.template is None else total.item())
+        else:
+            for term in segments.expand(capture, [item]):
+                start = operators.binary(capture, "Add", start, term)
+    return start
+
+
+def _adds_up(segment: Segment) -> bool:
+    return segment.template is None or segment.template.nodes == [0]
+
+
+def _sum_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.int64 if dtype == torch.bool else dtype
+
+
+def _extreme(function: Any, beats: str) -> Model:
+    def choose(capture: Capture, *args: Any, key: Any = None, **default: Any) -> Any:
+        items = list(iteration.iterate(capture, args[0]) if len(args) == 1 else args)
+        if key is not None or not any(isinstance(x, (torch.Tensor, Number)) for x in items):
+            return function(capture.expose(items), key=key and capture.callback(key), **default)
+        if not any(isinstance(item, torch.Tensor) for item in items):
+            return functools.reduce(lambda a, b: capture.apply(function, a, b), items)
+        best = items[0]
+        for item in items[1:]:
+            wins = operators.truth(capture, operators.binary(capture, beats, item, best))
+            best = capture.select(wins, item, best)
+        return best
+
+    return choose
+
+
+models(max)(_extreme(max, "Gt"))
+models(min)(_extreme(min, "Lt"))
+
+
+def _quantifier(decisive: bool) -> Model:
+    def decide(capture: Capture, iterable: Any) -> Any:
+        result: Any = not decisive
+        for item in iteration.iterate(capture, iterable):
+            holds = operators.truth(capture, item)
+            if holds is decisive:
+                return decisive
+            result = result | holds if decisive else result & holds
+        return result
+
+    return decide
+
+
+models(any)(_quantifier(True))
+models(all)(_quantifier(False))
+
+
+@models(sorted)
+def _sorted(capture: Capture, iterable: Any, key: Any = None, reverse: bool = False) -> Any:
+    def rank(item: Any) -> Any:
+        return capture.expose(item if key is None else capture.call(key, item))
+
+    return sorted(iteration.iterate(capture, iterable), key=rank, reverse=reverse)
+
+
+@models(dict)
+def _dict(capture: Capture, source: Any = (), /, **more: Any) -> Any:
+    return {**containers.as_dict(capture, source), **more}
+
+
+# Torch functions of lists.
+
+
+def _joining(join: Model) -> Model:
+    def model(capture: Capture, tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if type(tensors) not in (list, tuple) or "out" in kwargs or not has_runs(tensors):
+            return NotImplemented
+        return join(capture, capture.items(tensors), *args, *kwargs.values())
+
+    return model
+
+
+models(torch.stack)(_joining(segments.stack))
+models(torch.cat, torch.concat, torch.concatenate)(_joining(segments.concatenate))
+
+
+@models(torch.split, torch.Tensor.split)
+def _split(capture: Capture, *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 2 or not isinstance(args[1], int):
+        return NotImplemented
+    return iteration.split(capture, *args, **kwargs)
+
+
+@models(torch.tensor, torch.as_tensor)
+def _tensor(capture: Capture, data: Any = None, **options: Any) -> Any:
+    whole = segments.joined(capture, capture.items(data)) if has_runs(data) else None
+    if whole is None or not _adds_up(whole) or whole.stacks[0].dim() != 1:
+        return NotImplemented
+    values = whole.stacks[0].detach()
+    if whole.template is not None and values.dtype.is_floating_point:
+        options.setdefault("dtype", torch.get_default_dtype())
+    wanted = options.pop("requires_grad", False)
+    return values.to(**options, copy=True).requires_grad_(wanted)

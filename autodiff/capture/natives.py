@@ -1,0 +1,219 @@
+"""Calls into native code and the standard library: which are pure, and which can be replayed."""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import logging
+import random
+import sys
+import threading
+import types
+import warnings
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from autodiff.capture import opaque, places
+from autodiff.capture.structure import is_atom, take_apart
+from autodiff.capture.tensors.host import Source, Unsupported
+from autodiff.capture.tensors.numbers import Number
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+MUTABLE_CONTAINERS = (
+    *(list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque),
+)
+
+_PURE_MODULES = {
+    *("builtins", "math", "cmath", "_operator", "operator", "itertools", "functools", "_functools"),
+    *("collections", "_collections", "re", "_sre", "_abc", "_bisect", "types", "weakref"),
+    *("_weakref", "numpy", "unicodedata", "_struct", "decimal", "_typing", "typing"),
+}
+_IMPURE_NAMES = {
+    *("open", "input", "exec", "eval", "breakpoint", "__import__", "locals", "globals", "fromfile"),
+    *("tofile", "manual_seed", "seed", "initial_seed", "set_state", "get_state", "set_num_threads"),
+    *("_set_default_dtype", "_set_default_tensor_type", "from_file", "set_flush_denormal"),
+}
+# These inspect classes and functions, which do not change, and are slow to follow line by line.
+_REFLECTIVE_MODULES = {
+    "abc",
+    "enum",
+    "inspect",
+    "typing",
+    "re",
+    "importlib",
+    "packaging",
+    "numbers",
+}
+_IMPURE_MODULES = {"random", "threading", "subprocess", "tempfile", "socket", "pathlib", "tqdm"}
+_LOGGING = {"debug", "info", "warning", "error", "critical", "log"}
+_DRAWS = {
+    **dict.fromkeys(("random", "uniform", "gauss", "normalvariate", "expovariate"), float),
+    **dict.fromkeys(("betavariate", "rand", "randn", "normal", "beta", "random_sample"), float),
+    **dict.fromkeys(("randint", "randrange"), int),
+}
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_SHOWN: dict[str, dict[Any, Any]] = {}  # For each file, the warnings that were given already.
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+
+
+def call_torch(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The tracer's mode sees the call."""
+    if kwargs:
+        kwargs = {name: capture.expose(value) for name, value in kwargs.items()}
+    return function(*map(capture.expose, args), **kwargs)
+
+
+def call_native(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(callee, "__name__", type(callee).__name__)
+    owner = getattr(callee, "__self__", None)
+    if isinstance(callee, (types.MethodDescriptorType, types.WrapperDescriptorType)) and args:
+        owner = args[0]
+    if isinstance(owner, torch.Tensor):
+        return call_torch(capture, callee, args, kwargs)
+    if not callable(callee):
+        raise TypeError(f"'{capture.visible_type(callee).__name__}' object is not callable")
+    if isinstance(owner, _GENERATORS):
+        return _draw(capture, owner, name, args[1:] if args and args[0] is owner else args, kwargs)
+    if isinstance(callee, weakref.ref) and (source := capture.outside.source_of(callee)):
+        return capture.outside.track(callee(), f"{source.code}()", source.path)
+    if isinstance(owner, contextvars.ContextVar) and name == "get":
+        return _ask_each_call(capture, callee, args, kwargs)
+    if isinstance(owner, _LOCKS):
+        return callee(*args, **kwargs)
+    if owner is not None and owner in (sys.stdout, sys.stderr) and name in ("write", "flush"):
+        return capture.replay(getattr(owner, name), args[1:], kwargs)
+    module = _module_of(callee, owner)
+    if name in _IMPURE_NAMES or module not in (*_PURE_MODULES, "torch"):
+        raise Unsupported(f"`{name}` from `{module}` may do or give something else in every call")
+    if module == "torch":
+        if name.startswith(("_get_", "is_", "get_")) and not args and name not in _TRACED_STATE:
+            return _ask_each_call(capture, callee, args, kwargs)
+        replacement = capture.tracer.replacement(callee)
+        return call_torch(capture, replacement or callee, args, kwargs)
+    if any(isinstance(arg, (Number, torch.Tensor)) for arg in args) and not kwargs:
+        result = capture.tracer.numbers.apply(callee, *args)
+        if result is not NotImplemented:
+            return result
+    return opaque.call_pure(capture, callee, args, kwargs, wants_numbers=module == "numpy")
+
+
+_TRACED_STATE = {"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"}
+
+
+def _module_of(callee: Any, owner: Any) -> str:
+    if isinstance(callee, np.ufunc):
+        return "numpy"
+    if owner is not None and not isinstance(owner, types.ModuleType):
+        cls = owner if isinstance(owner, type) else type(owner)
+        module = next(c for c in cls.__mro__ if not places.is_python_class(c)).__module__
+        module = cls.__module__ if cls.__module__.startswith(("torch", "numpy")) else module
+    else:
+        module = getattr(callee, "__module__", None) or getattr(owner, "__name__", None)
+    module = module or type(callee).__module__
+    return module if module.startswith("numpy.random") else module.partition(".")[0]
+
+
+def call_standard(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """An installed Python function that is not to be followed. Else `NotImplemented`."""
+    module, name = function.__globals__.get("__name__", ""), function.__name__
+    package = module.partition(".")[0]
+    if args and isinstance(args[0], _GENERATORS):
+        return _draw(capture, args[0], name, args[1:], kwargs)
+    if name in _LOGGING and package == "logging":
+        return capture.replay(function, args, kwargs)
+    if args and isinstance(args[0], logging.Logger) and name.endswith("_once"):
+        return capture.replay(function, args, kwargs)
+    if package in _IMPURE_MODULES or module in ("torch.random", "torch.serialization"):
+        raise Unsupported(f"`{module}.{name}` may do or give something else in every call")
+    if package == "os" and args and name in ("__getitem__", "getenv"):
+        return _ask_each_call(capture, function, args, kwargs)
+    if package == "numpy":
+        return opaque.call_pure(capture, function, args, kwargs, wants_numbers=True)
+    if package in _REFLECTIVE_MODULES or (module == "collections" and name == "namedtuple"):
+        with capture.tracer.suspended():
+            return function(
+                *[a.specialize() if isinstance(a, Number) else a for a in args], **kwargs
+            )
+    return NotImplemented
+
+
+def call_cached(capture: Capture, cached: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A function under `lru_cache`. Nothing made by capture may get into the cache."""
+    if _call_code(capture, cached, args, kwargs) is None:
+        capture.outside.fix(cached.__wrapped__, cached.__name__)
+        return capture.call(cached.__wrapped__, *args, **kwargs)
+    if args and isinstance(args[0], logging.Logger):
+        return capture.replay(cached, args, kwargs)
+    return _ask_each_call(capture, cached, args, kwargs)
+
+
+def _call_code(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
+    outside = capture.outside
+    codes = [outside.key_code(value) for value in (*args, *kwargs.values())]
+    if None in codes or any(isinstance(value, torch.Tensor) for value in args):
+        return None
+    labels = [*[""] * len(args), *(f"{name}=" for name in kwargs)]
+    listed = ", ".join(f"{label}{code}" for label, code in zip(labels, codes, strict=True))
+    return f"{outside.guards.constant(callee)}({listed})"
+
+
+def _ask_each_call(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A question with no side effect, which the guards can put again."""
+    code = _call_code(capture, callee, args, kwargs)
+    if code is None:
+        raise Unsupported(f"`{callee.__name__}` is given something that a guard cannot give it")
+    with capture.tracer.suspended():
+        try:
+            answer = callee(*args, **kwargs)
+        except LookupError:
+            raises = capture.outside.guards.constant(_raises)
+            capture.outside.guards.require(f"{raises}(lambda: {code})", "a look-up now succeeds")
+            raise
+    return capture.outside.track(answer, code, f"{callee.__name__}(...)")
+
+
+def _raises(question: Any) -> bool:
+    try:
+        question()
+    except LookupError:
+        return True
+    return False
+
+
+def _draw(capture: Capture, generator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A single number from Python's or NumPy's generator, drawn again before each run."""
+    source = capture.outside.source_of(generator) or _default_generator(capture, generator)
+    args = [arg.specialize() if isinstance(arg, Number) else arg for arg in args]
+    if name == "choice" and isinstance(generator, random.Random) and len(args) == 1:
+        count = len(items := capture.items(args[0]))
+        if all(type(item) is float for item in items):
+            table = torch.tensor(items, dtype=torch.float64, device="cpu")
+            return table[_draw(capture, generator, "randrange", (count,), {})].item()
+    scalar = isinstance(generator, random.Random) or len(args) <= (0 if "rand" in name else 2)
+    scalar = scalar or (name == "randint" and len(args) <= 2)
+    if source is None or name not in _DRAWS or kwargs or not scalar or not all(map(is_atom, args)):
+        raise Unsupported(f"the random draw `{name}` cannot be made again for each call")
+    listed = ", ".join(map(capture.outside.guards.constant, args))
+    return capture.draw(source, f"{source.code}.{name}({listed})", _DRAWS[name])
+
+
+def _default_generator(capture: Capture, generator: Any) -> Source | None:
+    is_default = generator is random.random.__self__ or generator is np.random.rand.__self__  # type: ignore[attr-defined]
+    return capture.outside.fix(generator, "the random generator") if is_default else None
+
+
+def warn(capture: Capture, message: Any, category: Any = None, *_: Any, **__: Any) -> None:
+    if isinstance(message, Warning) and take_apart(message) is None:
+        message, category = str(message), type(message)
+    file, line = capture.location() or ("", 0)
+    arguments = (message, category or UserWarning, file, line)
+    capture.replay(_warn, arguments, {})
+
+
+def _warn(message: Any, category: Any, file: str, line: int) -> None:
+    warnings.warn_explicit(message, category, file, line, registry=_SHOWN.setdefault(file, {}))

@@ -1,0 +1,208 @@
+"""Calls whose insides capture cannot watch. All that such code can reach is guarded beforehand."""
+
+from __future__ import annotations
+
+import types
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from autodiff.capture import attributes, containers, iteration, places
+from autodiff.capture.guards import is_framework, is_library_file
+from autodiff.capture.structure import FIXED, Record, Sealed, is_atom, take_apart
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.numbers import Number
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+_IMPURE_MODULES = {
+    *("random", "_random", "time", "os", "posix", "io", "_io", "secrets", "uuid", "datetime"),
+    *("logging", "subprocess", "warnings", "_warnings", "sys"),
+}
+_IMPURE_NAMES = {"print", "open", "input", "exec", "eval", "manual_seed", "set_default_dtype"}
+_TYPE_TESTS = {"isinstance", "type"}
+
+
+class Reach:
+    """Guards everything that can be reached from some objects, and notes what could be written."""
+
+    def __init__(self, capture: Capture) -> None:
+        self.capture, self.outside = capture, capture.outside
+        self.names: set[str] = set()
+        self.holders: list[tuple[Any, Any]] = []
+        self._seen: dict[int, Any] = {}
+
+    def visit(self, item: Any) -> None:
+        if (
+            is_atom(item)
+            or isinstance(item, (torch.Tensor, Record, Sealed))
+            or id(item) in self._seen
+        ):
+            return
+        self._seen[id(item)] = item
+        if isinstance(item, Number):
+            return
+        if isinstance(item, types.FunctionType):
+            self._function(item)
+        elif isinstance(item, type):
+            self._class(item)
+        elif isinstance(item, types.ModuleType):
+            self._refuse_impure(item.__name__)
+        elif isinstance(item, (staticmethod, classmethod, property)):
+            for name in ("__func__", "fget", "fset"):
+                self.visit(getattr(item, name, None))
+        elif isinstance(item, types.BuiltinFunctionType):
+            self.visit(item.__self__)
+        elif hasattr(type(item), "__next__"):
+            self.capture.advance(item)
+        elif not isinstance(item, FIXED):
+            self._object(item)
+
+    def _refuse_impure(self, module: str) -> None:
+        if module.partition(".")[0] in _IMPURE_MODULES or module.startswith("numpy.random"):
+            raise Unsupported(f"code with no source uses `{module}`")
+
+    def _holder(self, holder: Any) -> None:
+        keyed = places.base_of(holder) is None
+        keys = places.contents(holder) if keyed else ()
+        items = (
+            [self.outside.read(holder, k) for k in keys] if keyed else self.outside.items(holder)
+        )
+        if self.outside.owns(holder) and not isinstance(holder, (tuple, frozenset)):
+            self.holders.append((holder, places.contents(holder)))
+        for item in items.values() if isinstance(items, dict) else items:
+            self._read(item, self.outside.owns(holder))
+
+    def _read(self, item: Any, is_read_raw: bool) -> None:
+        """Code that reads an external place sees the plain number there, not capture's variable."""
+        if is_read_raw and isinstance(item, Number) and item.is_backed:
+            item.specialize()
+        elif is_read_raw and type(item) is tuple:
+            for part in item:
+                self._read(part, is_read_raw)
+        self.visit(item)
+
+    def _object(self, item: Any) -> None:
+        cls = type(item)
+        for owner in cls.__mro__:
+            self._refuse_impure(owner.__module__)
+        if places.base_of(item) is not None or places.slots_of(cls):
+            self._holder(item)
+        if isinstance(item, types.MethodType):
+            for name in ("__func__", "__self__"):
+                self.visit(self.capture.attribute(item, name))
+        elif (state := self.outside.attributes_of(item)) is not None:
+            self._holder(state)
+        if hasattr(item, "keywords") and take_apart(item) is not None:
+            for name in ("func", "args", "keywords"):
+                self._read(self.capture.attribute(item, name), True)
+        self.visit(cls)
+
+    def _class(self, cls: type) -> None:
+        for owner in cls.__mro__:
+            if places.is_python_class(owner) and not is_framework(owner.__module__):
+                self.outside.fix(owner, owner.__name__)
+                self.holders.append((owner, places.contents(owner)))
+                for name, member in list(vars(owner).items()):
+                    if not name.startswith(("__", "_abc")) or isinstance(
+                        member, types.FunctionType
+                    ):
+                        self._read(self.outside.read(owner, name), True)
+
+    def _function(self, function: Any) -> None:
+        self._refuse_impure(function.__module__ or "")
+        code, outside = function.__code__, self.outside
+        if is_library_file(code.co_filename) or "__create_fn__" in code.co_qualname:
+            if is_framework(function.__module__) or not function.__closure__:
+                return
+        source = outside.source_of(function)
+        for at, cell in enumerate(function.__closure__ or ()):
+            if source is not None:
+                outside.register(cell, f"{source.code}.__closure__[{at}]", code.co_freevars[at])
+            self._holder(cell)
+        for name in ("__defaults__", "__kwdefaults__"):
+            self._read(self.capture.attribute(function, name), source is not None)
+        names = _names_in(code)
+        self.names |= names
+        if impure := names & _IMPURE_NAMES:
+            raise Unsupported(f"`{function.__name__}` has no source, and uses `{min(impure)}`")
+        self._scope(function.__globals__, names)
+
+    def _scope(self, scope: dict[str, Any], names: set[str]) -> None:
+        for name in sorted(names):
+            if name in scope:
+                item = attributes.read_global(self.capture, scope, name, dynamic=False)
+                is_new = id(item) not in self._seen
+                self._read(item, True)
+                if item is np and "random" in names:
+                    self._refuse_impure("numpy.random")
+                if isinstance(item, types.ModuleType) and is_new:
+                    if not is_library_file(getattr(item, "__file__", None) or "<frozen>"):
+                        self._scope(vars(item), names)
+        if self.outside.owns(scope):
+            self.holders.append((scope, places.contents(scope)))
+
+    def record_writes(self) -> None:
+        """Take back what the code wrote, and write it again through the record of effects."""
+        for holder, before in self.holders:
+            if places.holds(holder, before):
+                continue
+            after = places.contents(holder)
+            places.refill(holder, before)
+            if isinstance(before, list):
+                self.outside.open(holder)
+                places.refill(holder, after)
+                continue
+            for key in {**before, **after}:
+                if before.get(key, places.MISSING) is not (new := after.get(key, places.MISSING)):
+                    self.outside.write(holder, key, new)
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    nested = (_names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
+    return set(code.co_names).union(*nested)
+
+
+def call_without_source(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The function is traced as it runs: its loops unroll, and its branches must be on constants."""
+    reach = Reach(capture)
+    reach.visit((function, args, kwargs))
+
+    def plain(item: Any) -> Any:
+        tested = isinstance(item, Number) and reach.names & _TYPE_TESTS
+        return item.specialize() if tested else capture.concrete(item)
+
+    def prepared(item: Any) -> Any:
+        shared = isinstance(item, (list, dict)) and not iteration.has_runs(item)
+        return item if shared else containers.expose(capture, item, plain, {})
+
+    try:
+        return function(*map(prepared, args), **{k: prepared(v) for k, v in kwargs.items()})
+    finally:
+        reach.record_writes()
+
+
+def call_pure(
+    capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any], wants_numbers: bool = False
+) -> Any:
+    """Native code that only reads its arguments, and may call those that are functions."""
+    reach = Reach(capture)
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, Number) and (wants_numbers or isinstance(args[0], (str, bytes))):
+            return item.specialize()
+        if not isinstance(item, (types.FunctionType, type)):
+            reach.visit(item)
+        return capture.concrete(item)
+
+    def prepared(item: Any) -> Any:
+        if isinstance(item, (types.FunctionType, types.MethodType, torch.nn.Module)):
+            return capture.callback(item)
+        return containers.expose(capture, item, plain, {})
+
+    try:
+        return callee(*map(prepared, args), **{k: prepared(v) for k, v in kwargs.items()})
+    finally:
+        reach.record_writes()

@@ -1,0 +1,210 @@
+"""Operators, truth, length and subscripts, dispatched as Python would dispatch them."""
+
+from __future__ import annotations
+
+import operator
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autodiff.capture import containers, iteration, opaque, places, text
+from autodiff.capture.iteration import Range
+from autodiff.capture.places import MISSING
+from autodiff.capture.structure import ATOMS, is_same
+from autodiff.capture.tensors.numbers import Number
+from autodiff.capture.text import Text
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+ARITHMETIC = {
+    **dict(Add="add", Sub="sub", Mult="mul", Div="truediv", FloorDiv="floordiv", Mod="mod"),
+    **dict(Pow="pow", MatMult="matmul", LShift="lshift", RShift="rshift"),
+    **dict(BitAnd="and", BitOr="or", BitXor="xor"),
+}
+COMPARISONS = dict(Eq="eq", NotEq="ne", Lt="lt", LtE="le", Gt="gt", GtE="ge")
+_MIRRORED = dict(eq="eq", ne="ne", lt="gt", le="ge", gt="lt", ge="le")
+_UNARY = dict(USub="neg", UAdd="pos", Invert="invert")
+_SEQUENCE_OPERATORS = {"add", "mul"}
+
+
+def _is_simple(item: Any) -> bool:
+    return type(item) in ATOMS or isinstance(item, (torch.Tensor, Number))
+
+
+def _overrides(item: Any, method: str) -> bool:
+    member = places.class_attribute(type(item), method)
+    return isinstance(member, types.FunctionType) and not _is_simple(item)
+
+
+def binary(capture: Capture, kind: str, left: Any, right: Any) -> Any:
+    if kind in ("Is", "IsNot"):
+        same = identical(capture, left, right)
+        return same if kind == "Is" else negate(capture, same)
+    if kind in ("In", "NotIn"):
+        found = contains(capture, right, left)
+        return found if kind == "In" else negate(capture, found)
+    name = ARITHMETIC.get(kind) or COMPARISONS[kind]
+    function = getattr(operator, f"__{name}__")
+    if _is_simple(left) and _is_simple(right) and not (name == "mod" and isinstance(left, str)):
+        return function(left, right)
+    if name == "add" and isinstance(left, (str, Text)) and isinstance(right, (str, Text)):
+        return text.join(left, right)
+    if name == "mod" and isinstance(left, str):
+        return capture.formatted(operator.mod, left, right)
+    left, right = capture.concrete(left), capture.concrete(right)
+    attempts = [
+        (left, f"__{name}__", right),
+        (right, f"__{_MIRRORED.get(name, 'r' + name)}__", left),
+    ]
+    if any(_overrides(owner, method) for owner, method, _ in attempts):
+        return _dispatch(capture, name, attempts)
+    if name == "ne" and any(_overrides(side, "__eq__") for side in (left, right)):
+        return negate(capture, binary(capture, "Eq", left, right))
+    if name in _SEQUENCE_OPERATORS:
+        for owner, method, other in attempts[: 2 if name == "mul" else 1]:
+            if type(owner) in (list, tuple) and not isinstance(other, (torch.Size, torch.Tensor)):
+                result = containers.call_method(capture, method, owner, other)
+                if result is not NotImplemented:
+                    return result
+    if name in ("eq", "ne"):
+        identical(capture, left, right)
+        if not any(places.base_of(side) for side in (left, right)):
+            return function(left, right)
+    if any(isinstance(side, torch.Tensor) for side in (left, right)):
+        return function(capture.expose(left), capture.expose(right))
+    return opaque.call_pure(capture, function, (left, right), {}, _has_array(left, right))
+
+
+def _has_array(*operands: Any) -> bool:
+    return any(hasattr(type(operand), "__array_ufunc__") for operand in operands)
+
+
+def _dispatch(capture: Capture, name: str, attempts: list[tuple[Any, str, Any]]) -> Any:
+    (left, _, right), reflected = attempts
+    if (
+        type(right) is not type(left)
+        and isinstance(right, type(left))
+        and _overrides(*reflected[:2])
+    ):
+        attempts = attempts[::-1]
+    for owner, method, other in attempts:
+        if places.class_attribute(type(owner), method) is MISSING:
+            continue
+        if _overrides(owner, method):
+            result = capture.call_method(owner, method, other)
+        elif _is_simple(owner) and not _is_simple(other):
+            continue
+        else:
+            result = getattr(capture.expose(owner), method)(capture.expose(other))
+        if result is not NotImplemented:
+            return result
+    if name in ("eq", "ne"):
+        return identical(capture, left, right) == (name == "eq")
+    raise TypeError(f"`{name}` is not supported for {type(left)} and {type(right)}")
+
+
+def in_place(capture: Capture, kind: str, left: Any, right: Any) -> Any:
+    method = f"__i{ARITHMETIC[kind]}__"
+    if isinstance(left, torch.Tensor) and not _overrides(right, f"__r{ARITHMETIC[kind]}__"):
+        return getattr(operator, method)(left, capture.expose(right))
+    if not _is_simple(left) and places.class_attribute(type(left), method) is not MISSING:
+        result = capture.call_method(left, method, right)
+        if result is not NotImplemented:
+            return result
+    return binary(capture, kind, left, right)
+
+
+def unary(capture: Capture, kind: str, operand: Any) -> Any:
+    if kind == "Not":
+        return negate(capture, truth(capture, operand))
+    method = f"__{_UNARY[kind]}__"
+    if _overrides(operand, method):
+        return capture.call_method(operand, method)
+    return getattr(operator, method)(operand)
+
+
+def negate(capture: Capture, condition: Any) -> Any:
+    return not condition if isinstance(condition, bool) else capture.apply(operator.not_, condition)
+
+
+def identical(capture: Capture, left: Any, right: Any) -> Any:
+    for number, other in ((left, right), (right, left)):
+        if isinstance(number, Number) and number is not other:
+            return capture.visible_type(other) is number.python_type and number == other
+    if left is not right and type(left) is type(right) and not is_same(left, right):
+        first, second = capture.outside.source_of(left), capture.outside.source_of(right)
+        names = capture.outside.guards.names
+        if first and second and not (first.code in names and second.code in names):
+            reason = f"`{first.path}` and `{second.path}` are now one object"
+            capture.outside.guards.require(f"{first.code} is not {second.code}", reason)
+    return left is right
+
+
+def contains(capture: Capture, container: Any, item: Any) -> Any:
+    container = capture.concrete(container)
+    if isinstance(container, torch.Tensor):
+        return truth(capture, (container == item).any())
+    if isinstance(container, (str, range, torch.Size, types.MappingProxyType)):
+        return capture.key(item) in container
+    if hasattr(type(container), "__contains__"):
+        if isinstance(container, (list, tuple)):
+            for other in (item, *capture.items(container)):
+                capture.outside.hashed(other)
+        return truth(capture, capture.call_method(container, "__contains__", item))
+    return any(
+        identical(capture, other, item) or binary(capture, "Eq", other, item)
+        for other in iteration.iterate(capture, container)
+    )
+
+
+def truth(capture: Capture, item: Any) -> Any:
+    """A bool, or a symbolic one if it is only known at run time."""
+    if type(item) in ATOMS:
+        return bool(item)
+    if isinstance(item, (torch.Tensor, Number)):
+        known = capture.tracer.truth(item)
+        if isinstance(known, bool):
+            return known
+        return item if isinstance(item, torch.SymBool) else capture.tracer.wrap(known)
+    if _overrides(item, "__bool__"):
+        return truth(capture, capture.call_method(item, "__bool__"))
+    if isinstance(item, (Range, Text)) or places.base_of(item) or _overrides(item, "__len__"):
+        return length(capture, item) > 0
+    return bool(item)
+
+
+def length(capture: Capture, item: Any) -> Any:
+    if isinstance(item, torch.Tensor):
+        return capture.tracer.length(item)
+    if isinstance(item, Range):
+        return iteration.range_length(capture, item)
+    if isinstance(item, torch.Size) or not (places.base_of(item) or _overrides(item, "__len__")):
+        return len(capture.concrete(item))
+    return capture.call_method(item, "__len__")
+
+
+def get_item(capture: Capture, owner: Any, key: Any) -> Any:
+    if isinstance(owner, torch.Tensor):
+        return owner[capture.expose(key)]
+    if isinstance(owner, Range) or (isinstance(owner, range) and isinstance(key, Number)):
+        return iteration.range_item(capture, owner, key)
+    if type(owner) in (list, tuple, dict):
+        return containers.call_method(capture, "__getitem__", owner, key)
+    if isinstance(owner, (torch.Size, str, range, type, Text)) or not hasattr(owner, "__getitem__"):
+        return capture.concrete(owner)[key]
+    if isinstance(key, Number) and _overrides(owner, "__getitem__"):
+        if isinstance(owner, torch.nn.Module):
+            key = key.specialize()
+    return capture.call_method(owner, "__getitem__", key)
+
+
+def set_item(capture: Capture, owner: Any, key: Any, value: Any) -> None:
+    """Setting `MISSING` deletes."""
+    if value is MISSING:
+        capture.call_method(owner, "__delitem__", key)
+    elif isinstance(owner, torch.Tensor):
+        owner[capture.expose(key)] = capture.expose(value)
+    else:
+        capture.call_method(owner, "__setitem__", key, value)

@@ -1,0 +1,386 @@
+"""Objects that existed before the call: guards on what is read of them, a record of what is written.
+
+Each such *external* object has a `Source`, the guard code that finds it again from the arguments
+or from a constant. Writes really happen during capture, and are undone when it ends.
+"""
+
+from __future__ import annotations
+
+import math
+import types
+from collections import OrderedDict, deque
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from attrs import Factory, define, evolve
+
+from autodiff.capture import places
+from autodiff.capture.guards import GuardCode, is_framework
+from autodiff.capture.places import MISSING
+from autodiff.capture.structure import FIXED, assemble, is_atom, take_apart
+from autodiff.capture.tensors.host import Source, Unsupported
+
+if TYPE_CHECKING:
+    from autodiff.capture.snapshots import Snapshot
+    from autodiff.capture.tensors.tracer import Tracer
+
+
+@define
+class Written:
+    """What has been done to one external holder."""
+
+    holder: Any
+    original: Any
+    keys: dict[Any, bool] = Factory(dict)  # For each key written: whether it was ever removed.
+    whole: bool = False  # All of the original is guarded, and all of the holder is replayed.
+    appended: int = 0
+
+    def copy(self) -> Written:
+        return evolve(self, keys=dict(self.keys))
+
+    def untouched(self) -> Written:
+        return Written(self.holder, self.original)
+
+
+class Outside:
+    def __init__(self, guards: GuardCode, tracer: Tracer) -> None:
+        self.guards, self.tracer = guards, tracer
+        self.written: dict[int, Written] = {}
+        self.seen: dict[str, Any] = {}  # What capture got for each guard expression.
+        self.arrays: list[tuple[np.ndarray, np.ndarray]] = []
+        self.snapshots: list[Snapshot] = []  # Those of the loops and branches being captured.
+        self._sources: dict[int, tuple[Any, Source]] = {}
+        self._hashed: dict[int, Source] = {}
+
+    def source_of(self, item: Any) -> Source | None:
+        found = self._sources.get(id(item))
+        return None if found is None else found[1]
+
+    def owns(self, item: Any) -> bool:
+        return id(item) in self._sources
+
+    def register(self, item: Any, code: str, path: str) -> Source:
+        known = self.source_of(item)
+        if known is None:
+            known = Source(code, path)
+            self._sources[id(item)] = item, known
+        elif known.code != code:
+            reason = f"`{path}` and `{known.path}` are no longer one object"
+            self.guards.require(f"{code} is {known.code}", reason)
+        return known
+
+    def fix(self, item: Any, path: str) -> Source:
+        """Make `item` external, as a constant of the guard code."""
+        return self.source_of(item) or self.register(item, self.guards.constant(item), path)
+
+    # Reading.
+
+    def track(self, value: Any, code: str, path: str, dynamic: bool = False) -> Any:
+        """Guard the value that `code` yields. With `dynamic`, a float stays a variable."""
+        if code not in self.seen:
+            self.seen[code] = self._track(value, code, path, dynamic)
+        return self.seen[code]
+
+    def _track(self, value: Any, code: str, path: str, dynamic: bool) -> Any:
+        guards, cls = self.guards, type(value)
+        changed = f"`{path}` changed"
+        if value is None or value is MISSING or cls is bool or _is_fixed(value):
+            guards.require(f"{code} is {guards.constant(value)}", changed)
+            if _is_fixed(value):
+                self.fix(value, getattr(value, "__name__", path))
+            return value
+        variable = guards.bind(code, path)
+        if cls is int or cls is float:
+            dynamic = dynamic and cls is float and math.isfinite(value)
+            return self.tracer.external_number(Source(variable, path), value, dynamic)
+        if isinstance(value, torch.Tensor):
+            self.register(value, variable, path)
+            return value
+        if self.owns(value):
+            self.register(value, variable, path)
+            return value
+        guards.require(f"type({variable}) is {guards.constant(cls)}", f"`{path}` changed its type")
+        if is_atom(value):
+            exact = cls is complex or isinstance(value, np.generic)
+            left, right = (f"repr({variable})", repr(value)) if exact else (variable, value)
+            guards.require(f"{left} == {guards.constant(right)}", changed)
+        elif cls is slice or (isinstance(value, tuple) and not cls.__dictoffset__):
+            return self._track_immutable(value, variable, path, dynamic)
+        else:
+            self._track_object(value, variable, path)
+        return value
+
+    def _track_immutable(self, value: Any, variable: str, path: str, dynamic: bool) -> Any:
+        form, children = take_apart(value)  # type: ignore[misc]
+        if isinstance(value, slice):
+            steps = [".start", ".stop", ".step"]
+        else:
+            steps = [f"[{at}]" for at in range(len(children))]
+            self.guards.require(f"len({variable}) == {len(steps)}", f"`{path}` changed its length")
+        seen = [
+            self.track(child, variable + step, path + step, dynamic)
+            for child, step in zip(children, steps, strict=True)
+        ]
+        same = all(new is old for new, old in zip(seen, children, strict=True))
+        return value if same else assemble(form, seen)
+
+    def _track_object(self, value: Any, variable: str, path: str) -> None:
+        guards, changed = self.guards, f"`{path}` changed"
+        self.register(value, variable, path)
+        if isinstance(value, types.FunctionType):
+            code, scope = guards.constant(value.__code__), guards.constant(value.__globals__)
+            guards.require(
+                f"{variable}.__code__ is {code} and {variable}.__globals__ is {scope}", changed
+            )
+        elif isinstance(value, (types.BuiltinFunctionType, types.MethodWrapperType)):
+            guards.require(f"{variable}.__name__ == {value.__name__!r}", changed)
+            self.track(value.__self__, f"{variable}.__self__", path)
+        elif isinstance(value, np.ndarray):
+            if value.dtype.hasobject:
+                raise Unsupported(f"`{path}` is a NumPy array of objects")
+            self.arrays.append((value, value.copy()))
+            state = f"({variable}.shape, {variable}.dtype, {variable}.tobytes())"
+            expected = guards.constant((value.shape, value.dtype, value.tobytes()))
+            guards.require(f"{state} == {expected}", changed)
+        elif isinstance(value, frozenset):
+            guards.require(f"{variable} == {guards.constant(value)}", changed)
+        elif isinstance(value, deque):
+            guards.require(f"{variable}.maxlen == {value.maxlen}", changed)
+
+    def attributes_of(self, item: Any) -> dict[str, Any] | None:
+        """The object's `__dict__`, which is external if the object is."""
+        attributes = places.instance_dict(item)
+        source = self.source_of(item)
+        if attributes is not None and source is not None and not self.owns(attributes):
+            code = self.guards.bind(f"{source.code}.__dict__", source.path)
+            self.register(attributes, code, source.path + ".")
+        return attributes
+
+    def key_code(self, key: Any) -> str | None:
+        """Guard code for a key, or None if the key was made during capture."""
+        if source := self.source_of(key):
+            return source.code
+        if type(key) is tuple:
+            parts = [self.key_code(part) for part in key]
+            return None if None in parts else f"({''.join(f'{part}, ' for part in parts)})"
+        return self.guards.constant(key) if is_atom(key) or _is_fixed(key) else None
+
+    def place_code(self, holder: Any, key: Any, present: bool) -> tuple[str, str] | None:
+        """Guard code for what a place of an external holder has, and its name for the user."""
+        code, path = self._sources[id(holder)][1]
+        if isinstance(holder, types.CellType):
+            if present:
+                return f"{code}.cell_contents", path
+            return f"{self.guards.constant(places.get)}({code}, None)", path
+        name = self.key_code(key)
+        if name is None:
+            return None
+        path = f"{path}{key}" if path.endswith(".") or not path else f"{path}[{_shown(key)}]"
+        if isinstance(holder, type):
+            return f"{code}.__dict__.get({name}, MISSING)", f"{holder.__name__}.{key}"
+        if type(holder) in (dict, OrderedDict, list, deque) and present:
+            return f"{code}[{name}]", path
+        return f"{self.guards.constant(places.get)}({code}, {name})", path
+
+    def read(self, holder: Any, key: Any, dynamic: bool = False) -> Any:
+        """What a place holds, or `MISSING`. Lists are read by `read_position`."""
+        value = places.get(holder, key)
+        if id(holder) not in self._sources:
+            return value
+        written = self.written.get(id(holder))
+        if written is not None and (written.whole or key in written.keys):
+            return value
+        return self._track_place(holder, key, value, dynamic)
+
+    def _track_place(self, holder: Any, key: Any, value: Any, dynamic: bool) -> Any:
+        if value is MISSING and isinstance(holder, dict):
+            self._require_presence(holder, key, False)
+            return value
+        place = self.place_code(holder, key, value is not MISSING)
+        return value if place is None else self.track(value, *place, dynamic)
+
+    def has(self, holder: dict[Any, Any] | set[Any], key: Any) -> bool:
+        present = places.base_of(holder).__contains__(holder, key)
+        written = self.written.get(id(holder))
+        if self.owns(holder) and not (written and (written.whole or key in written.keys)):
+            self._require_presence(holder, key, present)
+        return present
+
+    def _require_presence(self, holder: Any, key: Any, present: bool) -> None:
+        if (name := self.key_code(key)) is not None:
+            code, path = self._sources[id(holder)][1]
+            if type(holder) not in (dict, OrderedDict, set):
+                code = f"dict.keys({code})" if isinstance(holder, dict) else f"set({code})"
+            verb = "lost" if present else "gained"
+            reason = f"`{path.rstrip('.') or 'the module'}` {verb} {_shown(key)}"
+            self.guards.require(f"{name} {'in' if present else 'not in'} {code}", reason)
+
+    def original(self, holder: Any, key: Any) -> Any:
+        """What a written place held when the call began."""
+        value = self.written[id(holder)].original.get(key, MISSING)
+        return self._track_place(holder, key, value, dynamic=False)
+
+    def is_open(self, holder: Any) -> bool:
+        """Whether the holder can be read with no further guard."""
+        written = self.written.get(id(holder))
+        return not self.owns(holder) or (written is not None and written.whole)
+
+    def _original_contents(self, holder: Any) -> Any:
+        written = self.written.get(id(holder))
+        return places.contents(holder) if written is None else written.original
+
+    def appended_to(self, holder: Any) -> list[Any]:
+        written = self.written.get(id(holder))
+        return places.contents(holder)[-written.appended :] if written and written.appended else []
+
+    def original_length(self, holder: Any) -> Any:
+        """The length when the call began: a variable, once it has been seen to change."""
+        code, path = self._sources[id(holder)][1]
+        length = f"{places.base_of(holder).__name__}.__len__" if _is_subclass(holder) else "len"
+        count = len(self._original_contents(holder))
+        return self.track(count, f"{length}({code})", f"len({path})")
+
+    def read_position(self, holder: Any, at: int, dynamic: bool) -> Any:
+        """An item of the original list or deque, counted from either end."""
+        original = self._original_contents(holder)
+        if not -len(original) <= at < len(original):
+            self.original_items(holder)
+            raise IndexError("list index out of range")
+        return self._track_place(holder, at, original[at], dynamic)
+
+    def original_items(self, holder: Any, dynamic: bool = False) -> list[Any]:
+        code, path = self._sources[id(holder)][1]
+        original, reason = self._original_contents(holder), f"`{path}` changed"
+        if isinstance(holder, (set, dict)):
+            names = [self.key_code(key) or self._fix_key(key, path) for key in original]
+            if not names:
+                self.guards.require(f"not len({code})", reason)
+            else:
+                base = self.guards.constant(places.base_of(holder))
+                keys = f"{base}.__iter__({code})" if _is_subclass(holder) else code
+                if all(type(key) is str for key in original):
+                    expected = f"[*{keys}] == {self.guards.constant(list(original))}"
+                else:
+                    expected = f"{self.guards.constant(_same_keys)}({keys}, [{', '.join(names)}])"
+                self.guards.require(expected, reason)
+            return list(original)
+        self.guards.require(f"len({code}) == {len(original)}", f"`{path}` changed its length")
+        return [self._track_place(holder, at, item, dynamic) for at, item in enumerate(original)]
+
+    def _fix_key(self, key: Any, path: str) -> str:
+        return self.fix(key, f"a key of {path}").code
+
+    def items(self, holder: Any, dynamic: bool = False) -> Any:
+        """All that a container holds, as `places.contents` gives it."""
+        if isinstance(holder, (tuple, frozenset)):
+            items = list(places.base_of(holder).__iter__(holder))
+            source = self.source_of(holder)
+            if source is None or isinstance(holder, frozenset):
+                return items
+            return list(self.track(tuple(items), f"tuple({source.code})", source.path, dynamic))
+        if self.is_open(holder):
+            return places.contents(holder)
+        original = self.original_items(holder, dynamic)
+        if isinstance(holder, dict):
+            return {key: self.read(holder, key, dynamic) for key in places.contents(holder)}
+        items = original + self.appended_to(holder)
+        limit = holder.maxlen if isinstance(holder, deque) else None
+        return items[-limit:] if limit else items
+
+    def hashed(self, item: Any) -> None:
+        """Note that it mattered which other objects `item` is."""
+        if (source := self.source_of(item)) and not _is_fixed(item):
+            self._hashed[id(item)] = source
+
+    # Writing.
+
+    def _record(self, holder: Any) -> Written:
+        if id(holder) not in self.written:
+            self.written[id(holder)] = Written(holder, places.contents(holder))
+        return self.written[id(holder)]
+
+    def write(self, holder: Any, key: Any, value: Any) -> None:
+        if isinstance(holder, places.UNKEYED):
+            self.open(holder)
+        elif self.owns(holder):
+            keys = self._record(holder).keys
+            keys[key] = keys.get(key, False) or value is MISSING
+        places.put(holder, key, value)
+
+    def append(self, holder: list[Any] | deque[Any], items: list[Any]) -> None:
+        if self.snapshots and isinstance(holder, deque):
+            self.open(holder)
+        if not self.is_open(holder):
+            self._record(holder).appended += len(items)
+        places.base_of(holder).extend(holder, items)
+
+    def open(self, holder: Any) -> None:
+        """Prepare for any change at all."""
+        if not self.is_open(holder):
+            items = self.items(holder, dynamic=True)
+            record = self._record(holder)
+            for snapshot in self.snapshots:
+                snapshot.opened(holder)
+            record.whole = True
+            places.refill(holder, items)
+
+    def clear(self, holder: Any) -> None:
+        """Nothing of the original survives, so nothing of it needs a guard."""
+        if self.snapshots:
+            self.open(holder)
+        elif self.owns(holder):
+            self._record(holder).whole = True
+        places.base_of(holder).clear(holder)
+
+    def undo(self, written: Written) -> None:
+        if (
+            written.whole
+            or isinstance(written.holder, places.UNKEYED)
+            or any(written.keys.values())
+        ):
+            places.refill(written.holder, written.original)
+        else:
+            for key in written.keys:
+                places.put(written.holder, key, written.original.get(key, MISSING))
+
+    def undo_all(self) -> None:
+        for written in self.written.values():
+            self.undo(written)
+        for array, original in self.arrays:
+            if array.tobytes() != original.tobytes():
+                array[...] = original
+
+    def guard_aliasing(self, changed: list[Any]) -> None:
+        """Objects that were distinct must stay so, where a write or a hash could tell."""
+        kinds = {type(holder) for holder in changed}
+        holders = [source for item, source in self._sources.values() if type(item) in kinds]
+        for group in (holders, list(self._hashed.values())):
+            if len(group) > 1 and not all(source.code in self.guards.names for source in group):
+                identities = ", ".join(f"id({source.code})" for source in group)
+                reason = "two objects that were distinct are now one"
+                self.guards.require(f"len({{{identities}}}) == {len(group)}", reason)
+
+
+def _is_fixed(value: Any) -> bool:
+    if isinstance(value, types.FunctionType):
+        return "<" not in value.__code__.co_qualname or is_framework(value.__module__)
+    if isinstance(value, types.BuiltinFunctionType):
+        return value.__self__ is None or isinstance(value.__self__, (types.ModuleType, type))
+    return type(value) is object or isinstance(value, FIXED)
+
+
+def _is_subclass(holder: Any) -> bool:
+    return places.is_python_class(type(holder))
+
+
+def _same_keys(keys: Any, expected: list[Any]) -> bool:
+    found = list(keys)
+    return len(found) == len(expected) and all(
+        a is b or (type(a) is type(b) and not isinstance(a, torch.Tensor) and a == b)
+        for a, b in zip(found, expected, strict=True)
+    )
+
+
+def _shown(key: Any) -> str:
+    return repr(key) if is_atom(key) else "..."

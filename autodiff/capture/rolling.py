@@ -1,0 +1,480 @@
+"""Rolls the steps of one loop into a `prim::Loop`.
+
+The step is run on trial, with a run-time index, to see what it changes. Those places are given
+stand-ins and it is run again, until a trial finds nothing new. That trial is the loop's body.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autodiff.capture import jumps, places, segments
+from autodiff.capture.branches import Variables, check_scope, placeholder
+from autodiff.capture.carrying import (
+    Carried,
+    Concatenation,
+    Growth,
+    Rows,
+    count_added,
+    is_invariant,
+    like,
+    stride_between,
+)
+from autodiff.capture.jumps import Jump
+from autodiff.capture.places import MISSING
+from autodiff.capture.segments import Growing
+from autodiff.capture.snapshots import Aliased, Changes, Snapshot
+from autodiff.capture.structure import is_same
+from autodiff.capture.templates import ANY, Mismatch, Template
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder, builder
+from autodiff.ir.graph import Block, Value
+from autodiff.ir.ops.control import UNBOUNDED, Loop
+from autodiff.ir.sizes import as_symbol, split_linear, substitute
+from autodiff.ir.types import INT, TensorType
+from autodiff.passes.loops.counting import count_trips
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+_MOST_TRIALS = 12
+_CODE, _VALUE, _TRIPS = "the way out", "the result", "the count of steps"
+
+
+class Plain(Unsupported):
+    """The loop is Python's own business: it does no work on tensors, or never goes round."""
+
+
+class Counted(Unsupported):
+    """A `while` loop turns out to take a number of steps that is known beforehand."""
+
+    def __init__(self, trips: Any) -> None:
+        super().__init__("the loop is counted")
+        self.trips = trips
+
+
+class Roller:
+    """`step(index)` returns how it ended. `trips` is None for a `while` loop."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        variables: Variables,
+        step: Callable[[Any], Jump | None],
+        trips: Any,
+        entry: Jump | None,
+        has_peeled: bool,
+    ) -> None:
+        self.capture, self.tracer, self.outside = capture, capture.tracer, capture.outside
+        self.variables, self.step, self.has_peeled = variables, step, has_peeled
+        self.trips, self.entry = trips, entry
+        self.limit = UNBOUNDED if trips is None else self.tracer.numbers.as_size(trips)
+        self.is_needed = entry is not None or not (trips is None or is_invariant(trips))
+        start = jumps.spelled_out(entry)
+        self.own: dict[Any, Any] = {_CODE: start.code, _VALUE: start.value, _TRIPS: 0}
+        self.kinds = start.kinds
+        self.carried: dict[tuple[int, Any], Carried] = {}
+        self.dead: dict[int, Any] = {}
+        self.growths: dict[int, Growth] = {}
+        self.storages: dict[Any, TensorType] = {}
+        self.has_leftovers = False  # Whether run-time numbers or segments outlive the loop.
+
+    def roll(self) -> Jump | None:
+        """If it raises, nothing has changed."""
+        capture, location = self.capture, self.variables.site.location
+        reports, watched = len(capture.loops), len(capture.copies)
+        with Snapshot(capture, self._roots()) as self.before:
+            for _ in range(_MOST_TRIALS):
+                self.block, settled = Block(self.tracer.graph), False
+                try:
+                    with Builder(self.block, location), capture.inside(self):
+                        settled = self._trial(watched)
+                except Growing as found:
+                    if not self.before.existed(found.items):
+                        raise
+                    self._expect(found)
+                finally:
+                    capture.copies.forget(watched)
+                    self.before.restore()
+                    if not settled:
+                        self.block.discard()
+                        del capture.loops[reports:]
+                if settled:
+                    break
+            else:
+                raise Unsupported("what a step changes does not settle")
+        return self._finish()
+
+    def _roots(self) -> list[Any]:
+        return [self.variables.part, self.step, self.own]
+
+    def _expect(self, found: Growing) -> None:
+        holder = found.items
+        growth = self.growths.setdefault(id(holder), Growth(holder, "a list"))
+        if growth.in_front or growth.per_step is None:
+            raise Unsupported(found.reason)
+        growth.depth = max(growth.depth, found.depth)
+        growth.offset = growth.offset if found.offset is None else found.offset
+        self.carried.pop((id(self.own), id(holder)), None)
+
+    # One trial.
+
+    def _trial(self, watched: int) -> bool:
+        capture, tracer = self.capture, self.tracer
+        high = None if self.trips is None else self.limit - 1
+        self.index = tracer.numbers.runtime_int(self.block.add_parameter(INT), 0, high)
+        self._install()
+        modes = capture.modes()
+        with Snapshot(capture, self._roots()) as self.inside:
+            ending = self.step(self.index)
+            if capture.modes() != modes:
+                raise Unsupported("a step changes the grad or autocast mode")
+            if not jumps.may_go_on(ending):
+                raise Plain("its first step always leaves it")
+            self._record_own(ending)
+            changes = self.inside.changes()
+        if not self.is_needed and not self._works_on_tensors(changes):
+            raise Plain("it does no work on tensors")
+        settled = self._learn_places(changes) & self._learn_lists(changes) & self._learn_storages()
+        if not settled or not self.template.is_like(after := self._unify()):
+            return False
+        self._find_count(ending)
+        self.template = after
+        self.rows = {
+            key: Rows(capture, addition.path, addition.items)
+            for key, addition in changes.additions.items()
+        }
+        self._check_sharing()
+        capture.copies.check(watched)
+        self._close(ending)
+        return True
+
+    def _works_on_tensors(self, changes: Changes) -> bool:
+        return any(
+            isinstance(value.type, TensorType)
+            for node in self.block.walk()
+            for value in (*node.inputs, *node.outputs)
+        )
+
+    def _install(self) -> None:
+        """Put a stand-in in every place that is known to change."""
+        capture, tracer, block = self.capture, self.tracer, self.block
+        for growth in self.growths.values():
+            self._cut_to_offset(growth)
+            key = id(self.own), id(growth.holder)
+            if growth.depth and key not in self.carried:
+                tail = self._outside_body(growth.last_items)
+                self.carried[key] = Carried(self.own, key[1], growth.path, [tail])
+        self.template = self._unify()
+        self.stand_ins = [
+            tracer.wrap(block.add_parameter(slot.type), like=like(slot.last, slot.type))
+            for slot in self.template.slots
+        ]
+        self.built = self.template.build_all(self.stand_ins)
+        roots = iter(self.template.roots)
+        for entry in self.carried.values():
+            if entry.joined is not None:
+                value = entry.joined.stand_in(capture, block, entry.samples[0])
+            elif entry.stride is not None:
+                value = entry.samples[0] + entry.stride * self.index
+            else:
+                value = self.built[next(roots)]
+            self.outside.write(entry.holder, entry.key, value)
+        for storage, kind in self.storages.items():
+            tracer.set_stored(storage, block.add_parameter(kind))
+        for key, growth in self.growths.items():
+            growth.begin_step(capture, self.index, self.own.get(key, ()))
+
+    def _outside_body(self, function: Callable[[Capture], Any]) -> Any:
+        outer = builder().outer
+        assert outer is not None
+        with outer:
+            return function(self.capture)
+
+    def _cut_to_offset(self, growth: Growth) -> None:
+        """Storing at the index of a list made in advance is appending to its first part."""
+        if growth.offset is None:
+            return
+        if self.trips is None:
+            raise Unsupported("a `while` loop stores into a list by its count of steps")
+
+        def cut(capture: Capture) -> None:
+            capture.outside.open(growth.holder)
+            growth.holder[:], growth.rest = segments.cut_out(
+                capture, growth.holder, growth.offset, growth.offset + self.trips
+            )
+
+        self._outside_body(cut)
+
+    def _record_own(self, ending: Jump | None) -> None:
+        if ending is not None:
+            self.kinds |= ending.kinds
+            self.own[_CODE] = ending.code
+            if ending.value is not ANY:
+                self.own[_VALUE] = ending.value
+        if len(self.kinds) > 1:
+            self.own[_CODE] = jumps.spelled_out(ending).code
+            self.own[_TRIPS] = self.index + 1
+        for key, growth in self.growths.items():
+            if growth.depth:
+                latest = range(-growth.depth, 0)
+                self.own[key] = tuple(
+                    segments.item_at(self.capture, growth.holder, at) for at in latest
+                )
+
+    # Learning from a trial. Each returns whether it found nothing new.
+
+    def _learn_places(self, changes: Changes) -> bool:
+        capture, known = self.capture, True
+        for key, entry in self.carried.items():
+            new = places.get(entry.holder, entry.key)
+            if entry.stride is not None:
+                expected = entry.samples[0] + entry.stride * self.index
+                if not is_same(stride_between(expected, new), entry.stride):
+                    entry.stride, known = None, False
+            entry.samples.append(new)
+        for key, change in changes.places.items():
+            holder = change.holder
+            if key in self.carried or id(holder) in self.dead:
+                continue
+            if not self._outlives_trial(holder):
+                raise Aliased(f"a step changes `{change.path}` in an object that it then replaces")
+            name = self.variables.name_of(holder)
+            if name is not None and name not in self.variables.site.read_after_loop:
+                self.dead[id(holder)] = holder
+                continue
+            entry = Carried(holder, change.key, change.path, [change.old, change.new])
+            if holder is not self.own:
+                entry.stride = stride_between(change.old, change.new)
+                entry.joined = Concatenation.find(capture, change.old, change.new)
+            self.carried[key], known = entry, False
+        return known
+
+    def _outlives_trial(self, holder: Any) -> bool:
+        return self.before.existed(holder)
+
+    def _learn_lists(self, changes: Changes) -> bool:
+        known = True
+        for key, addition in changes.additions.items():
+            if not self._outlives_trial(addition.holder):
+                raise Aliased(f"a step appends to `{addition.path}`, and then replaces it")
+            count, growth = count_added(self.capture, addition.items), self.growths.get(key)
+            if growth is None:
+                self.growths[key] = Growth(addition.holder, addition.path, addition.in_front, count)
+                known = False
+            elif growth.in_front != addition.in_front:
+                growth.in_front, known = addition.in_front, False
+            elif growth.per_step is not None and not is_same(growth.per_step, count):
+                growth.per_step, known = count if growth.per_step == 1 else None, False
+        for key, growth in self.growths.items():
+            if key not in changes.additions or (growth.offset is not None and len(self.kinds) > 1):
+                raise Mismatch(growth.path, "added to", "not")
+        return known
+
+    def _learn_storages(self) -> bool:
+        known = True
+        for storage in self.before.written_storages():
+            kind, old = storage.read().type, self.storages.get(storage)
+            if old is None or (kind.requires_grad and not old.requires_grad):
+                self.storages[storage], known = kind, False
+        return known
+
+    def _unify(self) -> Template:
+        template = Template(self.capture)
+        width = max((len(entry.samples) for entry in self.carried.values()), default=0)
+        for entry in self.carried.values():
+            if not entry.is_general:
+                continue
+            # Every place needs as many samples as the others, for what they share to be seen.
+            first, *later = entry.samples
+            samples = [first, *[first] * (width - len(entry.samples)), *later]
+            try:
+                template.add(entry.path, samples)
+            except Mismatch:
+                if first is ANY or not self._is_written_first(entry):
+                    raise
+                entry.samples[0] = ANY
+                template.add(entry.path, [ANY] * (len(samples) - len(later)) + later)
+                self.needs_a_step = True
+        return template
+
+    needs_a_step = False
+
+    def _is_written_first(self, entry: Carried) -> bool:
+        name, read = self.variables.name_of(entry.holder), self.variables.site.read_by_step
+        return name is not None and read is not None and name not in read
+
+    def _find_count(self, ending: Jump | None) -> None:
+        """Raise `Counted` if the only way out is a counter passing a bound."""
+        if self.trips is not None or self.kinds != {jumps.ONWARD, jumps.FINISHED} or self.entry:
+            return
+        node = self.tracer.value_of(jumps.goes_on(self.capture, ending)).node
+        signs = {ops.lt: (1, 1), ops.le: (1, 0), ops.gt: (-1, 1), ops.ge: (-1, 0)}
+        if node is None or node.op not in signs or any(v.type != INT for v in node.inputs):
+            return
+        left, right = (
+            self.tracer.numbers.from_size(v.literal) if v.is_constant else self.tracer.wrap(v)
+            for v in node.inputs
+        )
+        sign, strict = signs[node.op]
+        slack = sign * (right - left) - strict
+        if isinstance(slack, torch.SymInt):
+            fall, start = split_linear(slack.size, as_symbol(self.index.size))  # type: ignore[attr-defined, arg-type]
+            start = self.tracer.numbers.from_size(start)
+            if isinstance(fall, int) and fall < 0 and is_invariant(start):
+                raise Counted(start // -fall + 2 if start >= 0 else 1)
+
+    def _check_sharing(self) -> None:
+        """Only values pass between steps, so no write may reach one by another name."""
+        tracer, slots = self.tracer, self.template.slots
+        written = {storage.root for storage in self.inside.written_storages()}
+        handed_on = [slot.last for slot in slots if isinstance(slot.type, TensorType)]
+        listed = [leaf for rows in self.rows.values() for leaf in rows.tensors]
+        owners = Counter(map(tracer.storage_of, (*handed_on, *listed)))
+        for tensor in (*handed_on, *listed):
+            if tracer.storage_of(tensor) in written and self.before.existed(tensor):
+                raise Aliased("a step hands on a view of a tensor that the loop writes in place")
+        self.sources = [tensor for tensor in (*handed_on, *listed) if self.before.existed(tensor)]
+        self.shared_slots = set()
+        own = {tracer.storage_of(s) for s in self.stand_ins if isinstance(s, torch.Tensor)}
+        for at, (slot, stand_in) in enumerate(zip(slots, self.stand_ins, strict=True)):
+            if not isinstance(slot.type, TensorType):
+                continue
+            initial, storage = slot.samples[0], tracer.storage_of(slot.last)
+            is_shared = owners[storage] > 1 or self.before.existed(slot.last)
+            if is_shared or storage in own:
+                self.shared_slots.add(at)
+            if initial is not ANY and owners[tracer.storage_of(stand_in)]:
+                self.sources.append(initial)
+            if tracer.storage_of(stand_in) in written:
+                if is_shared:
+                    raise Aliased(f"`{slot.path}` is changed in place, and other names share it")
+                if not self.has_peeled:
+                    raise Mismatch(slot.path, "the caller's tensor", "the last step's")
+            if initial is not ANY and tracer.storage_of(initial) in written:
+                raise Mismatch(slot.path, "written in place", "replaced")
+        items = {
+            id(sample)
+            for rows in self.rows.values()
+            for samples in (rows.template.mutable.values() if rows.template else ())
+            for sample in samples
+        }
+        self.shared_objects = [
+            at
+            for at, samples in self.template.mutable.items()
+            if id(samples[-1]) in items or self.before.existed(samples[-1])
+        ]
+        self.sources += [
+            samples[-1]
+            for samples in self.template.mutable.values()
+            if self.before.existed(samples[-1])
+        ]
+
+    def _close(self, ending: Jump | None) -> None:
+        """Give the body its results."""
+        capture, tracer, block = self.capture, self.tracer, self.block
+        slots = self.template.slots
+        check_scope(block, slots)
+        results = [tracer.value_of(jumps.goes_on(capture, ending))]
+        results += [tracer.value_of(slot.last) for slot in slots]
+        results += [storage.read() for storage in self.storages]
+        self.stacked = [
+            tracer.value_of(leaf) for rows in self.rows.values() for leaf in rows.leaves
+        ]
+        block.set_results(results)
+        for value in self.stacked:  # Uses, so that a `cat` whose result is listed is not removed.
+            block.end.add_input(value)
+        for entry in self.carried.values():
+            if entry.joined is not None:
+                piece = entry.joined.take_piece(capture, block, entry.samples[-1], entry.path)
+                self.stacked.append(piece)
+        block.set_results(results)
+
+    # After the loop.
+
+    def _finish(self) -> Jump | None:
+        capture, tracer, slots = self.capture, self.tracer, self.template.slots
+        enters = jumps.goes_on(capture, self.entry)
+        if self.needs_a_step:
+            reason = "a loop that sets a variable takes no step"
+            capture.assume(enters, reason)
+            capture.assume(self.trips is None or self.trips > 0, reason)
+        initials = [
+            placeholder(slot.type) if slot.samples[0] is ANY else tracer.value_of(slot.samples[0])
+            for slot in slots
+        ]
+        initials += [storage.read() for storage in self.storages]
+        types = [parameter.type for parameter in self.block.parameters[1:]]
+        inputs = [self.limit, tracer.value_of(enters), *initials]
+        loop = Loop(builder().insert(ops.loop, inputs, types, [self.block]))
+        loop.node.location = self.variables.site.location
+        if self.stacked and not loop.is_counted:
+            if capture.rolling:
+                self._abandon(loop)
+            count_trips(loop)
+        stacks = [tracer.wrap(loop.add_stack(value)) for value in self.stacked]
+        self._hand_on(loop.finals, stacks)
+        return jumps.jump(self.kinds, self.own[_CODE], self.own[_VALUE])
+
+    def _abandon(self, loop: Loop) -> None:
+        loop.node.erase()
+        raise Unsupported("a list's length depends on data inside another loop")
+
+    def _hand_on(self, finals: list[Value], stacks: list[torch.Tensor]) -> None:
+        capture, tracer, template = self.capture, self.tracer, self.template
+        for storage, value in zip(self.storages, finals[len(template.slots) :], strict=True):
+            tracer.set_stored(storage, value)
+        leaves = [
+            self._final(slot, value) for slot, value in zip(template.slots, finals, strict=False)
+        ]
+        built = template.build_all(leaves)
+        shared = [leaves[at] for at in self.shared_slots] + [
+            built[at] for at in self.shared_objects
+        ]
+        capture.copies.watch([*shared, *self.sources], "a value that a loop hands on")
+        general = [entry for entry in self.carried.values() if entry.is_general]
+        for entry, root in zip(general, template.roots, strict=True):
+            self.outside.write(entry.holder, entry.key, built[root])
+        for holder in self.dead.values():
+            self.outside.write(holder, None, MISSING)
+        for key, rows in self.rows.items():
+            own, stacks = stacks[: len(rows.leaves)], stacks[len(rows.leaves) :]
+            self._extend(self.growths[key], rows.segment(own, self.growths[key].in_front))
+        taken = self.trips if len(self.kinds) == 1 else self.own[_TRIPS]
+        for entry in self.carried.values():
+            if entry.stride is not None:
+                self.outside.write(entry.holder, entry.key, entry.samples[0] + entry.stride * taken)
+            elif entry.joined is not None:
+                with torch.enable_grad():
+                    whole = entry.joined.finish(capture, entry.samples[0], stacks.pop(0))
+                self.outside.write(entry.holder, entry.key, whole)
+        numbers = any(not isinstance(slot.type, TensorType) for slot in template.slots)
+        self.has_leftovers = numbers or bool(self.rows or shared or self.sources)
+
+    def _final(self, slot: Any, value: Value) -> Any:
+        """An int that depends on the index alone is known without running the loop."""
+        last, numbers = slot.last, self.tracer.numbers
+        if slot.type == INT and len(self.kinds) == 1 and is_invariant(self.trips):
+            if isinstance(last, torch.SymInt):
+                at_end: Any = {as_symbol(self.index.size): self.limit - 1}
+                last = numbers.from_size(substitute(last.size, at_end))  # type: ignore[attr-defined]
+            if is_invariant(last):
+                return last
+        return self.tracer.wrap(value, like=like(last, slot.type))
+
+    def _extend(self, growth: Growth, run: Any) -> None:
+        if growth.in_front:
+            self.outside.open(growth.holder)
+            growth.holder.insert(0, run)
+        elif growth.offset is None:
+            self.outside.append(growth.holder, [run])
+        else:
+            self.outside.open(growth.holder)
+            end = growth.offset + self.trips
+            before, after = segments.cut_out(self.capture, growth.holder, growth.offset, end)
+            growth.holder[:] = [*before, run, *after]

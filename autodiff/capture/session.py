@@ -1,0 +1,317 @@
+"""One capture: runs a function with hooks, and is the tracer's host while it does."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from autodiff.capture import (
+    attributes,
+    branches,
+    calls,
+    containers,
+    opaque,
+    operators,
+    places,
+    segments,
+)
+from autodiff.capture.expressions import FRAME
+from autodiff.capture.frame import Frame
+from autodiff.capture.guards import GuardCode, is_library_file
+from autodiff.capture.iteration import Lazy, Range
+from autodiff.capture.liveness import Site
+from autodiff.capture.loops import LoopReport
+from autodiff.capture.outside import Outside
+from autodiff.capture.places import MISSING
+from autodiff.capture.rolling import Roller
+from autodiff.capture.snapshots import Copies, Snapshot
+from autodiff.capture.structure import ATOMS, Form, Sealed, assemble, take_apart
+from autodiff.capture.tensors.ambient import Ambient
+from autodiff.capture.tensors.host import Source, Unsupported
+from autodiff.capture.tensors.numbers import Number
+from autodiff.capture.tensors.proxy import Proxy
+from autodiff.capture.tensors.tracer import History, Tracer
+from autodiff.capture.text import Formatted, Text
+from autodiff.ir import ops
+from autodiff.ir.errors import Location, UndecidableError
+
+_PROXIES = (torch.Tensor, Number)
+
+
+class Capture(Sealed):
+    """`unrolled` has the loops that an earlier attempt showed must not be rolled, and why."""
+
+    def __init__(self, history: History, unrolled: dict[Site, BaseException], scope: Any) -> None:
+        self.unrolled, self.main_globals = unrolled, scope
+        self.tracer = Tracer(self, history)
+        self.guards = GuardCode()
+        self.outside = Outside(self.guards, self.tracer)
+        self.copies = Copies(self)
+        self.loops: list[LoopReport] = []
+        self.suspects: list[Site] = []  # Rolled loops that left symbolic values behind.
+        self.rolling: list[Roller | None] = []  # None is a branch within the loop before it.
+        self.replays: list[tuple[Any, Any, Any]] = []
+        self.draws: list[tuple[Source, str]] = []
+        self.stands_for: dict[int, tuple[Any, torch.Tensor]] = {}
+        self.is_raising = False
+
+    # The tracer's host.
+
+    def location(self) -> Location | None:
+        """The innermost line of the user's own code, or failing that of a library's."""
+        frame: Any = sys._getframe(1)
+        library = None
+        while frame is not None and frame.f_code is not Capture.run.__code__:
+            code = frame.f_code
+            if not is_library_file(code.co_filename):
+                return Location(code.co_filename, frame.f_lineno)
+            if FRAME in code.co_freevars and not frame.f_globals["__name__"].startswith("torch."):
+                library = library or Location(code.co_filename, frame.f_lineno)
+            frame = frame.f_back
+        return library
+
+    def source_of(self, item: Any) -> Source | None:
+        return self.outside.source_of(item)
+
+    def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return calls.call(self, callee, args, kwargs)
+
+    def call_pure(self, function: Any, *args: Any) -> Any:
+        with Snapshot(self, [function]) as snapshot:
+            result = self.call(function, *args)
+            changes = snapshot.changes()
+        for change in (*changes.places.values(), *changes.additions.values()):
+            snapshot.restore()
+            raise Unsupported(f"code that runs in the backward pass changes `{change.path}`")
+        return result
+
+    def paused(self) -> contextlib.AbstractContextManager[Any]:
+        return _NO_CONTEXT
+
+    # Running.
+
+    def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = self.call(function, *args, **kwargs)
+        self.copies.check()
+        return result
+
+    def frame(self, function: Any, cells: dict[str, types.CellType], sites: list[Site]) -> Frame:
+        is_user = not is_library_file(function.__code__.co_filename)
+        return Frame(self, function, cells, sites, is_user)
+
+    def is_frame(self, item: Any) -> bool:
+        return isinstance(item, Frame)
+
+    def in_user_code(self) -> bool:
+        frame: Any = sys._getframe(1)
+        while frame is not None and FRAME not in frame.f_code.co_freevars:
+            frame = frame.f_back
+        return frame is not None and not is_library_file(frame.f_code.co_filename)
+
+    def attribute(self, item: Any, name: str) -> Any:
+        return attributes.get_attribute(self, item, name)
+
+    def call_method(self, item: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a method that Python looks up on the type."""
+        member = attributes.class_member(self, type(item).__mro__, name)
+        if member is MISSING:
+            raise TypeError(f"'{self.visible_type(item).__name__}' object has no `{name}`")
+        if isinstance(member, (types.FunctionType, *calls.DESCRIPTORS)):
+            return self.call(member, item, *args, **kwargs)
+        return self.call(self.attribute(item, name), *args, **kwargs)
+
+    def callback(self, item: Any) -> Any:
+        """`item`, such that it is captured even if native code calls it."""
+        return Callback(self, item) if callable(item) and not isinstance(item, Callback) else item
+
+    # Views of values.
+
+    def visible_type(self, item: Any) -> type:
+        if isinstance(item, Number):
+            return item.python_type
+        if isinstance(item, Lazy):
+            return item.cls
+        return _STANDS_FOR.get(type(item), type(item))
+
+    def concrete(self, item: Any) -> Any:
+        return item.concrete() if isinstance(item, (Text, Range)) else item
+
+    def key(self, item: Any) -> Any:
+        """`item` as it may be hashed and compared."""
+        if type(item) in ATOMS:
+            return item
+        if isinstance(item, Number):
+            return item.specialize()
+        if type(item) in (tuple, torch.Size):
+            return type(item)([self.key(part) for part in segments.expand(self, item)])
+        if isinstance(places.class_attribute(type(item), "__eq__"), types.FunctionType):
+            opaque.Reach(self).visit(item)
+        self.outside.hashed(item)
+        return self.concrete(item)
+
+    def items(self, container: Any) -> Any:
+        return self.outside.items(container, self.outside.owns(container) and self.in_user_code())
+
+    def expose(self, item: Any) -> Any:
+        if type(item) in ATOMS or isinstance(item, _PROXIES):
+            return item
+        return containers.expose(self, item, self.concrete, {})
+
+    def take_apart(self, item: Any) -> tuple[Form, list[Any]] | None:
+        """As `structure.take_apart`, with guards if the object is external."""
+        parts = take_apart(item)
+        if parts is None or not self.outside.owns(item):
+            return parts
+        if not places.is_holder(item):
+            return None
+        children = self.outside.items(item) if places.base_of(item) else []
+        children = list(children.values()) if isinstance(children, dict) else children
+        if (state := self.outside.attributes_of(item)) is not None:
+            children += self.outside.items(state).values()
+        return parts[0], children + [self.outside.read(item, name) for name in parts[0].slots]
+
+    def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Arithmetic on numbers, any of which may be symbolic."""
+        if not kwargs and any(isinstance(arg, _PROXIES) for arg in args):
+            result = self.tracer.numbers.apply(function, *args)
+            if result is not NotImplemented:
+                return result
+        return function(*args, **kwargs)
+
+    # Text.
+
+    def format(self, value: Any, conversion: int, spec: Any) -> str | Text:
+        if isinstance(value, Text) and conversion != ord("r") and spec == "":
+            return value
+        method = "__repr__" if conversion == ord("r") else "__str__"
+        if isinstance(places.class_attribute(type(value), method), types.FunctionType):
+            if not isinstance(value, _PROXIES):
+                opaque.Reach(self).visit(value)
+        return Text.of(((self._frozen(value), conversion, self.concrete(spec)),))
+
+    def formatted(self, function: Any, *args: Any, **kwargs: Any) -> str | Text:
+        return Text.of((Formatted(function, self._frozen(args), self._frozen(kwargs)),))
+
+    def _frozen(self, item: Any) -> Any:
+        """A copy that later writes leave as it is."""
+        if isinstance(item, torch.Tensor):
+            return self.tracer.wrap(self.tracer.value_of(item), like=item)
+        if type(item) not in (tuple, list, dict):
+            return item
+        form, children = self.take_apart(item)  # type: ignore[misc]
+        return assemble(form, [self._frozen(child) for child in children])
+
+    # Effects that cannot be taken back.
+
+    def replay(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Make this call after each run."""
+        if self.outside.snapshots:
+            raise Unsupported(f"`{function.__name__}` is called in a loop or a run-time branch")
+        self.outside.fix(function, function.__name__)
+        self.replays.append((function, self._frozen(tuple(args)), self._frozen(kwargs)))
+
+    def draw(self, generator: Source, code: str, kind: type) -> Any:
+        if self.outside.snapshots:
+            raise Unsupported("Python's random numbers are drawn in a loop or a run-time branch")
+        self.draws.append((generator, code))
+        return self.tracer.runtime_number(kind, f"draw{len(self.draws) - 1}")
+
+    def advance(self, iterator: Any) -> None:
+        if source := self.outside.source_of(iterator):
+            raise Unsupported(f"the iterator `{source.path}` outlives the call")
+        if any(id(iterator) in snapshot.objects for snapshot in self.outside.snapshots):
+            raise Unsupported("an iterator is advanced in a loop or a run-time branch")
+
+    # Control flow.
+
+    def modes(self) -> Ambient:
+        return Ambient.now()
+
+    def negate(self, condition: Any) -> Any:
+        return operators.negate(self, condition)
+
+    def select(self, condition: Any, first: Any, second: Any) -> Any:
+        return branches.choose(self, condition, lambda: first, lambda: second)
+
+    def fails(self, condition: Any, reason: str = "an assertion fails") -> bool:
+        """Whether the condition is known to be false. If only the run can tell, it will check."""
+        if isinstance(condition, bool):
+            self.is_raising = self.is_raising or not condition
+            return not condition
+        ops.assert_(self.tracer.value_of(condition), message=reason)
+        return False
+
+    def assume(self, condition: Any, reason: str) -> None:
+        if condition is False:
+            raise Unsupported(reason)
+        self.fails(condition, reason)
+
+    def before_catching(self, error: BaseException) -> None:
+        """The user's handler must see only errors that eager raises too."""
+        self.is_raising = False
+        traceback: Any = error.__traceback__
+        while traceback.tb_next is not None:
+            traceback = traceback.tb_next
+        module = traceback.tb_frame.f_globals.get("__name__", "")
+        from_compiler = module.startswith(
+            ("autodiff.ir", "autodiff.passes", "autodiff.capture.tensors")
+        )
+        if from_compiler or isinstance(error, UndecidableError):
+            raise Unsupported(f"it catches an error from a tensor operation: {error}")
+        if isinstance(error, NameError) and self.suspects:
+            raise Unsupported(f"it catches a NameError after a loop: {error}")
+
+    @contextlib.contextmanager
+    def inside(self, roller: Roller | None) -> Iterator[None]:
+        self.rolling.append(roller)
+        try:
+            yield
+        finally:
+            self.rolling.pop()
+
+    def branching(self) -> contextlib.AbstractContextManager[Any]:
+        return self.inside(None) if self.rolling else _NO_CONTEXT
+
+    def expect_growth(self, items: Any, index: Any) -> None:
+        """A run-time index that runs past the end of a list means that the steps append to it."""
+        roller = next((roller for roller in reversed(self.rolling) if roller), None)
+        if roller is None or type(items) is not list or not roller.before.existed(items):
+            return
+        if any(isinstance(item, segments.Pending) for item in items):
+            return
+        position, count = index - roller.index, segments.length(self, items)
+        if isinstance(position, int) and isinstance(count, int) and 0 <= position < count:
+            if roller.trips is None or (position + roller.trips <= count) is not True:
+                raise segments.Growing(items, depth=count - position)
+
+    def fill(self, items: Any, index: Any, value: Any) -> bool:
+        """`items[index] = value`, if each step of the innermost loop stores one place further."""
+        roller = self.rolling[-1] if self.rolling else None
+        if roller is None or index.is_backed or type(items) is not list:
+            return False
+        growth, offset = roller.growths.get(id(items)), index - roller.index
+        if isinstance(offset, Number) and not offset.is_backed:
+            return False
+        if growth is None or growth.offset is None:
+            raise segments.Growing(items, offset=offset)
+        if not (isinstance(items[-1], segments.Pending) and offset == growth.offset):
+            return False
+        items.append(value)
+        return True
+
+
+class Callback(Sealed):
+    def __init__(self, capture: Capture, function: Any) -> None:
+        self.capture, self.function = capture, function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.capture.call(self.function, *args, **kwargs)
+
+
+_NO_CONTEXT = contextlib.nullcontext()
+_STANDS_FOR: dict[type, type] = {Proxy: torch.Tensor, Range: range, Text: str}

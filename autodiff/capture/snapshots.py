@@ -1,0 +1,236 @@
+"""The state that some code can reach: what it changes of it, and putting it back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import CellType, FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from autodiff.capture import places
+from autodiff.capture.places import MISSING
+from autodiff.capture.structure import ATOMS, is_same, take_apart
+from autodiff.capture.templates import Mismatch
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.numbers import Number
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+
+class Change(NamedTuple):
+    holder: Any
+    key: Any
+    path: str
+    old: Any
+    new: Any
+
+
+class Addition(NamedTuple):
+    """Items put at one end of a list."""
+
+    holder: list[Any]
+    path: str
+    items: list[Any]
+    in_front: bool
+
+
+class Changes(NamedTuple):
+    places: dict[tuple[int, Any], Change]
+    additions: dict[int, Addition]
+
+
+class Snapshot:
+    """Shallow copies of the internal objects that `roots` reach, and of written external ones.
+
+    While it is entered, nothing may happen that `restore` could not take back.
+    """
+
+    def __init__(self, capture: Capture, roots: Iterable[Any]) -> None:
+        self.capture, self.outside = capture, capture.outside
+        self.objects: dict[int, Any] = {}
+        self._saved: dict[int, tuple[Any, Any, str]] = {}
+        self._written = {key: record.copy() for key, record in self.outside.written.items()}
+        pending = [(root, "") for root in roots]
+        for key, record in self._written.items():
+            holder, path = record.holder, self._path_of(record.holder)
+            self._saved[key] = holder, places.contents(holder), path
+            if record.whole:
+                pending += _members(self._saved[key][1], path)
+            pending += [(places.get(holder, name), _step(path, name)) for name in record.keys]
+            pending += [(item, path) for item in self.outside.appended_to(holder)]
+        self._walk(pending)
+        self.mark = capture.tracer.snapshot()
+
+    def __enter__(self) -> Snapshot:
+        self.outside.snapshots.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.outside.snapshots.pop()
+
+    def _path_of(self, holder: Any) -> str:
+        source = self.outside.source_of(holder)
+        return source.path if source else ""
+
+    def _walk(self, pending: list[tuple[Any, str]]) -> None:
+        for item, path in pending:  # It grows, so the nearest name for an object comes first.
+            if type(item) in ATOMS or id(item) in self.objects or self.outside.owns(item):
+                continue
+            self.objects[id(item)] = item
+            if isinstance(item, FunctionType):
+                pending += zip(item.__closure__ or (), item.__code__.co_freevars, strict=True)
+                pending.append((item.__defaults__, path))
+            elif self.capture.is_frame(item):
+                pending += [(cell, name) for name, cell in item.cells.items()]
+            elif isinstance(item, CellType):
+                pending += self._save(item, path)
+            elif (parts := take_apart(item)) is not None:
+                form, children = parts
+                if not form.is_mutable or not places.is_holder(item):
+                    pending += [(child, path) for child in children]
+                    continue
+                if places.base_of(item) is not None or places.slots_of(type(item)):
+                    pending += self._save(item, path)
+                if (attributes := places.instance_dict(item)) is not None:
+                    pending.append((attributes, path + "."))
+
+    def _save(self, holder: Any, path: str) -> list[tuple[Any, str]]:
+        contents = places.contents(holder)
+        self._saved[id(holder)] = holder, contents, path
+        return _members(contents, path)
+
+    def opened(self, holder: Any) -> None:
+        """An external holder is about to be refilled with what capture sees in it."""
+        outside = self.outside
+        record = self._written.setdefault(id(holder), outside.written[id(holder)].untouched())
+        before = self._saved.get(id(holder), (holder, record.original))[1]
+        if isinstance(holder, dict):
+            now: Any = {
+                key: value if key in record.keys else outside.original(holder, key)
+                for key, value in before.items()
+            }
+        else:
+            now = outside.original_items(holder) + before[len(record.original) :]
+            now = before if record.appended and getattr(holder, "maxlen", None) else now
+        record.whole = True
+        self._saved[id(holder)] = holder, now, self._path_of(holder)
+
+    def restore(self) -> None:
+        outside = self.outside
+        for key, record in outside.written.items():
+            if key not in self._written:
+                outside.undo(record)
+        for holder, contents, _ in self._saved.values():
+            if not places.holds(holder, contents):
+                places.refill(holder, contents)
+        outside.written = {key: record.copy() for key, record in self._written.items()}
+        self.capture.tracer.restore(self.mark)
+
+    def changes(self) -> Changes:
+        found = Changes({}, {})
+        fresh = {
+            key: (record.holder, record.original, self._path_of(record.holder))
+            for key, record in self.outside.written.items()
+            if key not in self._saved
+        }
+        for holder, before, path in (*self._saved.values(), *fresh.values()):
+            if isinstance(before, dict):
+                self._compare_keyed(holder, before, path, found)
+            elif not places.holds(holder, before):
+                _compare_sequence(holder, before, path, found)
+        return found
+
+    def _compare_keyed(self, holder: Any, before: Any, path: str, found: Changes) -> None:
+        record, earlier = self.outside.written.get(id(holder)), self._written.get(id(holder))
+        partial = record is not None and not record.whole
+        for key in record.keys if record and partial else {**before, **places.contents(holder)}:
+            old, new = before.get(key, MISSING), places.get(holder, key)
+            if partial and (earlier is None or key not in earlier.keys):
+                old = self.outside.original(holder, key)
+            if not is_same(old, new):
+                found.places[id(holder), key] = Change(holder, key, _step(path, key), old, new)
+
+    def written_storages(self) -> list[Any]:
+        return self.capture.tracer.written_since(self.mark)
+
+    def existed(self, item: Any) -> bool:
+        if isinstance(item, torch.Tensor):
+            return self.capture.tracer.storage_of(item).serial < self.mark.serial
+        return id(item) in self.objects or self.outside.owns(item)
+
+
+def _compare_sequence(holder: Any, before: list[Any], path: str, found: Changes) -> None:
+    now = places.contents(holder)
+    extra = len(now) - len(before)
+    if isinstance(holder, set):
+        raise Unsupported(f"the set `{path}` changes")
+    if extra == 0:
+        for at, (old, new) in enumerate(zip(before, now, strict=True)):
+            if not is_same(old, new):
+                found.places[id(holder), at] = Change(holder, at, _step(path, at), old, new)
+        return
+    if extra > 0 and isinstance(holder, list):
+        if all(old is new for old, new in zip(before, now, strict=False)):
+            found.additions[id(holder)] = Addition(holder, path, now[len(before) :], False)
+            return
+        if all(old is new for old, new in zip(before, now[extra:], strict=True)):
+            found.additions[id(holder)] = Addition(holder, path, now[:extra], True)
+            return
+    raise Mismatch(path, f"{len(before)} items long", f"{len(now)} items long")
+
+
+def _step(path: str, key: Any) -> str:
+    if key is None:
+        return path
+    if path.endswith(".") or not path:
+        return f"{path}{key}"
+    return f"{path}[{key!r}]" if type(key) in ATOMS else f"{path}[...]"
+
+
+def _members(contents: Any, path: str) -> list[tuple[Any, str]]:
+    pairs = contents.items() if isinstance(contents, dict) else enumerate(contents)
+    return [
+        (item, _step(path, key))
+        for key, item in pairs
+        if type(item) not in ATOMS and not isinstance(item, (torch.Tensor, Number))
+    ]
+
+
+class Aliased(Unsupported):
+    """Something that capture copied, where eager would have shared it, is changed in place."""
+
+
+class Copies:
+    """Loops and branches hand on values, not memory. Here are those for which that could show."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._watched: list[tuple[Any, Any, str]] = []
+
+    def __len__(self) -> int:
+        return len(self._watched)
+
+    def watch(self, items: Iterable[Any], what: str) -> None:
+        for item in items:
+            if isinstance(item, torch.Tensor):
+                storage = self._capture.tracer.storage_of(item)
+                self._watched.append((storage, storage.value, what))
+            elif places.is_holder(item):
+                holders = [places.instance_dict(item), item]
+                for holder in holders[: 2 if places.base_of(item) or holders[0] is None else 1]:
+                    if holder is not None:
+                        self._watched.append((holder, places.contents(holder), what))
+
+    def check(self, start: int = 0) -> None:
+        """Check, and then forget, those watched since `start`."""
+        watched = self._watched[start:]
+        self.forget(start)
+        for target, state, what in watched:
+            is_python = isinstance(state, (dict, list))
+            if not (places.holds(target, state) if is_python else target.value is state):
+                raise Aliased(f"{what} is changed in place, and other names may share it")
+
+    def forget(self, start: int) -> None:
+        del self._watched[start:]

@@ -1,0 +1,345 @@
+"""Rewrites a function so that its loop bodies and branch arms can be run at will.
+
+Each becomes a nested function, a *part*, that shares the variables of the original and returns
+how it ended: None if it fell through, else a `Jump`.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from autodiff.capture.expressions import FRAME, ExpressionRewriter, shape_of
+from autodiff.capture.liveness import Site, mangle
+from autodiff.capture.source import compile_definition, definition_of
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_ENDINGS = (ast.Return, ast.Break, ast.Continue, ast.Raise)
+
+
+class Rewritten(NamedTuple):
+    code: CodeType
+    sites: list[Site]
+
+
+def rewrite(code: CodeType) -> Rewritten | None:
+    """`code` with hooks, or None if its source cannot be had."""
+    tree = definition_of(code)
+    if tree is None:
+        return None
+    rewriter = StatementRewriter(code)
+    rewriter.locate(tree)
+    if isinstance(tree, ast.Lambda):
+        tree.body = rewriter.visit(tree.body)
+    else:
+        tree.body = rewriter.function_body(tree.body)
+    return Rewritten(compile_definition(tree, code, [FRAME]), rewriter.sites)
+
+
+class StatementRewriter(ExpressionRewriter):
+    def __init__(self, code: CodeType) -> None:
+        names = {*code.co_varnames, *code.co_cellvars}
+        super().__init__(code, {name for name in names if not name.startswith("@")})
+        self.outlines = False
+        self.parts = 0
+
+    def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        statements = list(_own_statements(body))
+        # A `yield` cannot move into another function, and a part cannot cancel an exception.
+        self.outlines = (
+            not self.code.co_flags & inspect.CO_GENERATOR
+            and any(isinstance(node, (ast.If, ast.For, ast.While)) for node in statements)
+            and not any(_jumps(getattr(node, "finalbody", [])) for node in statements)
+        )
+        self.local_names -= self._comprehension_only(body)
+        if not self.outlines:
+            return self.block(body) or [self.make(ast.Pass)]
+        whole, name = self.part(body)
+        # An annotation makes a name local without giving it a value.
+        declarations = [
+            self.make(ast.AnnAssign, self.name(n, ast.Store), self.make(ast.Constant, 0), None, 1)
+            for n in sorted(self.local_names)
+        ]
+        return [*declarations, whole, self.make(ast.Return, self.hook("result", self._run(name)))]
+
+    def _comprehension_only(self, body: list[ast.stmt]) -> set[str]:
+        """From Python 3.12 a comprehension's variables are listed among its function's."""
+        inner: set[ast.AST] = set()
+        nodes = [node for statement in body for node in ast.walk(statement)]
+        for node in nodes:
+            if isinstance(node, ast.comprehension):
+                inner.update(ast.walk(node.target))
+        if not inner:
+            return set()
+        names = {node.id for node in inner if isinstance(node, ast.Name)}
+        for node in nodes:
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node not in inner:
+                names.discard(node.id)
+            names -= {getattr(node, "name", None), getattr(node, "asname", None)}
+        return names - set(inspect.getargs(self.code).args) - set(self.code.co_cellvars)
+
+    # Blocks.
+
+    def part(self, body: Sequence[ast.stmt], *parameters: str, first: Any = None) -> Any:
+        """The definition of a part, and an expression that names it."""
+        return self.define([*(first or ()), *self.block(body)], *parameters)
+
+    def define(self, statements: list[ast.stmt], *parameters: str) -> Any:
+        self.parts += 1
+        name = f"@part{self.parts}"
+        shared = [self.make(ast.Nonlocal, sorted(self.local_names))] if self.local_names else []
+        body = [*shared, *statements, self.make(ast.Pass)]
+        definition = self.make(ast.FunctionDef, name, self.parameters(*parameters), body, [], None)
+        definition.type_params = []
+        return definition, self.name(name)
+
+    def _run(self, part: ast.expr) -> Any:
+        return self.make(ast.Call, part, [], [])
+
+    def block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+        outer, done = self.at, []
+        for at, node in enumerate(statements):
+            self.locate(node)
+            rest = list(statements[at + 1 :])
+            if not (self.outlines and _jumps([node])):
+                done += self._statement(node, node, jumps=False)
+                continue
+            if isinstance(node, ast.If) and rest and _ends(node.body) != _ends(node.orelse):
+                # The rest of the block only runs after one arm, so it belongs to that arm.
+                (node.orelse if _ends(node.body) else node.body).extend(rest)
+                done += self._statement(node, rest[-1], jumps=True)
+            elif rest and not isinstance(node, _ENDINGS):
+                site = self.site(node, rest[-1])
+                head, head_name = self.define(self._statement(node, node, jumps=True))
+                tail, tail_name = self.part(rest)
+                ending = self.hook("then", site, self._run(head_name), tail_name)
+                done += [head, tail, self.make(ast.Return, ending)]
+            else:
+                done += self._statement(node, node, jumps=True)
+            break
+        self.at = outer
+        return done
+
+    def _statement(self, node: ast.stmt, end: ast.stmt, jumps: bool) -> list[ast.stmt]:
+        if self.outlines and isinstance(node, (ast.If, ast.For, ast.While)):
+            *definitions, call = self._outline(node, self.site(node, end))
+            return [*definitions, self.make(ast.Return if jumps else ast.Expr, call)]
+        result = self.visit(node)
+        return result if isinstance(result, list) else [result]
+
+    def _outline(self, node: ast.If | ast.For | ast.While, site: int) -> list[Any]:
+        if isinstance(node, ast.For):
+            bind = self.visit(self.make(ast.Assign, [node.target], _Plain(self.name("@item"))))
+            hook, head = "for_loop", self.visit(node.iter)
+            body, body_name = self.part(node.body, "@item", first=[bind])
+            definitions = [body]
+        elif isinstance(node, ast.While):
+            test, head = self.define([self.make(ast.Return, self.condition(node.test))])
+            body, body_name = self.part(node.body)
+            hook, definitions = "while_loop", [test, body]
+        else:
+            hook, head = "branch", self.condition(node.test)
+            body, body_name = self.part(node.body)
+            definitions = [body]
+        else_name = None
+        if node.orelse:
+            orelse, else_name = self.part(node.orelse)
+            definitions.append(orelse)
+        return [*definitions, self.hook(hook, site, head, body_name, else_name)]
+
+    def _nonempty(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+        return self.block(statements) or [self.make(ast.Pass)]
+
+    # Control flow that stays in place, where nothing is outlined.
+
+    def visit_If(self, node: ast.If | ast.While) -> Any:
+        node.test = self.condition(node.test)
+        node.body, node.orelse = self._nonempty(node.body), self.block(node.orelse)
+        return node
+
+    visit_While = visit_If
+
+    def visit_For(self, node: ast.For) -> Any:
+        node.iter = self.hook("each", self.visit(node.iter), shape_of(node.target))
+        node.target = self.visit(node.target)
+        node.body, node.orelse = self._nonempty(node.body), self.block(node.orelse)
+        return node
+
+    # Jumps.
+
+    def visit_Return(self, node: ast.Return) -> Any:
+        value = self.visit(node.value) if node.value else self.make(ast.Constant, None)
+        node.value = self.hook("returning", value) if self.outlines else value
+        return node
+
+    def visit_Break(self, node: ast.Break) -> Any:
+        return self.make(ast.Return, self.hook("breaking")) if self.outlines else node
+
+    def visit_Continue(self, node: ast.Continue) -> Any:
+        return self.make(ast.Return, self.hook("continuing")) if self.outlines else node
+
+    def visit_Raise(self, node: ast.Raise) -> Any:
+        return [self.make(ast.Expr, self.hook("raising")), self.generic_visit(node)]
+
+    def visit_Assert(self, node: ast.Assert) -> Any:
+        failed = self.hook("fails", self.condition(node.test))
+        node.test, node.msg = self.make(ast.Constant, False), node.msg and self.visit(node.msg)
+        debug = self.make(ast.BoolOp, ast.And(), [self.name("__debug__"), failed])
+        return self.make(ast.If, debug, [node], [])
+
+    # Compound statements.
+
+    def visit_With(self, node: ast.With) -> Any:
+        for item in node.items:
+            item.context_expr = self.hook("context", self.visit(item.context_expr))
+            item.optional_vars = item.optional_vars and self.visit(item.optional_vars)
+        node.body = self._nonempty(node.body)
+        return node
+
+    def visit_Try(self, node: ast.Try) -> Any:
+        before: list[ast.stmt] = []
+        if self.outlines and node.orelse and _jumps(node.body):
+            site = self.site(node, node)
+            (body, body_name), (orelse, else_name) = self.part(node.body), self.part(node.orelse)
+            before = [body, orelse]
+            target = self.name("@ending", ast.Store)
+            node.body = [self.make(ast.Assign, [target], self._run(body_name))]
+            ending = self.hook("then", site, self.name("@ending"), else_name)
+            node.orelse = [self.make(ast.Return, ending)]
+        else:
+            node.body, node.orelse = self._nonempty(node.body), self.block(node.orelse)
+        for handler in node.handlers:
+            caught = (
+                self.visit(handler.type) if handler.type else self.hook("load", "BaseException")
+            )
+            handler.type, handler.body = self.hook("catching", caught), self._nonempty(handler.body)
+        node.finalbody = self._nonempty(node.finalbody) if node.finalbody else []
+        return [*before, node]
+
+    visit_TryStar = visit_Try
+
+    def visit_Match(self, node: ast.Match) -> Any:
+        node.subject = self.hook("subject", self.visit(node.subject))
+        for case in node.cases:
+            for pattern in ast.walk(case.pattern):
+                if isinstance(pattern, ast.MatchValue) and hasattr(pattern.value, "attr"):
+                    watched = self.hook("watch", self.visit(_copy(pattern.value)), node.subject)
+                    node.subject = watched
+            case.guard = case.guard and self.condition(case.guard)
+            case.body = self._nonempty(case.body)
+        return node
+
+    # Simple statements.
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        value = self.visit(node.value)
+        shapes = {shape for shape in map(shape_of, node.targets) if shape is not None}
+        targets = [self.visit(target) for target in node.targets]
+        if not shapes:
+            return self.make(ast.Assign, targets, value)
+        if len(targets) == 1:
+            return self.make(ast.Assign, targets, self.hook("unpack", value, *shapes))
+        return [
+            self.make(ast.Assign, [self.name("@value", ast.Store)], value),
+            *(
+                self.make(ast.Assign, [t], self.hook("unpack", self.name("@value"), shape_of(t)))
+                for t in targets
+            ),
+        ]
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
+        if node.value is None:
+            return self.make(ast.Pass) if self.outlines else node
+        return self.make(ast.Assign, [self.visit(node.target)], self.visit(node.value))
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        kind, target, value = (
+            type(node.op).__name__,
+            self.visit(node.target),
+            self.visit(node.value),
+        )
+        if isinstance(target, ast.Name):
+            updated = self.hook("in_place", kind, self.name(target.id), value)
+            return self.make(ast.Assign, [target], updated)
+        place = self.hook("place", target.value, target.slice)
+        return self.make(ast.Expr, self.hook("update", place, kind, value))
+
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> Any:
+        return self.make(ast.With, [ast.withitem(self.hook("importing"))], [node])
+
+    visit_ImportFrom = visit_Import
+
+    def visit_Global(self, node: ast.Global | ast.Nonlocal) -> Any:
+        return self.make(ast.Pass)
+
+    visit_Nonlocal = visit_Global
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
+        if mangle(node.name, self.owner) not in self.local_names:
+            return self.make(ast.Expr, self.hook("refuse", "`def` binds a name of an outer scope"))
+        self.rewrite_defaults(node.args)
+        node.decorator_list = [self._decorator(item) for item in node.decorator_list]
+        return node
+
+    def _decorator(self, node: ast.expr) -> Any:
+        self.locate(node)  # The first decorator's line is where the definition's code starts.
+        return self.hook("callback", self.visit(node))
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> Any:
+        return self.make(ast.Expr, self.hook("refuse", "a class is defined inside the function"))
+
+    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> Any:
+        return node
+
+    def visit__Plain(self, node: _Plain) -> Any:
+        return node.expression
+
+
+class _Plain(ast.expr):
+    """An expression that is already rewritten."""
+
+    def __init__(self, expression: ast.expr) -> None:
+        self.expression = expression
+
+
+def _copy(node: ast.expr) -> ast.expr:
+    if isinstance(node, ast.Attribute):
+        return ast.copy_location(ast.Attribute(_copy(node.value), node.attr, ast.Load()), node)
+    return node
+
+
+def _children(node: ast.AST) -> Iterator[ast.stmt]:
+    for field in ("body", "orelse", "finalbody"):
+        yield from getattr(node, field, ())
+    for clause in (*getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+        yield from clause.body
+
+
+def _own_statements(block: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    for node in block:
+        yield node
+        if not isinstance(node, _SCOPES):
+            yield from _own_statements(list(_children(node)))
+
+
+def _jumps(block: Sequence[ast.stmt], kinds: Any = (ast.Return, ast.Break, ast.Continue)) -> bool:
+    """Whether a jump may leave the block."""
+    for node in block:
+        if isinstance(node, (ast.For, ast.While)):
+            if _jumps(node.body, ast.Return) or _jumps(node.orelse, kinds):
+                return True
+        elif isinstance(node, kinds):
+            return True
+        elif not isinstance(node, _SCOPES) and _jumps(list(_children(node)), kinds):
+            return True
+    return False
+
+
+def _ends(block: Sequence[ast.stmt]) -> bool:
+    """Whether the block never falls through."""
+    if block and isinstance(last := block[-1], ast.If):
+        return _ends(last.body) and _ends(last.orelse)
+    return bool(block) and isinstance(block[-1], _ENDINGS)

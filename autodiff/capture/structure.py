@@ -1,0 +1,173 @@
+"""Takes Python objects apart into a form and children, and puts new ones together."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from autodiff.capture import places
+
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo}
+)
+"""Immutable types, whose instances are interchangeable when they are equal."""
+
+FIXED = (
+    *(type, types.ModuleType, types.CodeType, enum.Enum, re.Pattern, property, np.dtype, np.ufunc),
+    *(staticmethod, classmethod, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GenericAlias, types.UnionType, functools._lru_cache_wrapper),
+    *(torch._ops.OpOverload, torch._ops.OpOverloadPacket),
+)
+"""Types whose instances are never made afresh by a call, so that only their identity matters."""
+
+
+class Form(NamedTuple):
+    """All of an object but its children: first its items, then its attributes, then its slots."""
+
+    cls: type
+    items: tuple[Any, ...] | int = 0
+    attributes: tuple[str, ...] = ()
+    slots: tuple[str, ...] = ()
+    extra: Any = None
+
+    @property
+    def is_mutable(self) -> bool:
+        return not issubclass(self.cls, (tuple, frozenset, slice, types.MethodType, Record))
+
+
+class Record:
+    """The base of capture's own immutable objects. Their `__dict__` holds their children."""
+
+
+class Sealed:
+    """The base of capture's own objects that are never taken apart."""
+
+
+def is_atom(item: Any) -> bool:
+    return type(item) in ATOMS or isinstance(item, np.generic)
+
+
+def is_same(left: Any, right: Any) -> bool:
+    """Whether no program could tell the two apart, `is` aside."""
+    if left is right:
+        return True
+    if type(left) is not type(right):
+        return False
+    if type(left) in (tuple, torch.Size):
+        return len(left) == len(right) and all(map(is_same, left, right))
+    if isinstance(left, torch.SymInt):
+        return bool(left.size == right.size)  # type: ignore[attr-defined]
+    return is_atom(left) and repr(left) == repr(right)
+
+
+def take_apart(item: Any) -> tuple[Form, list[Any]] | None:
+    """None for tensors, numbers, and objects whose state cannot be seen."""
+    cls = type(item)
+    if cls in (tuple, list):
+        return Form(cls, len(item)), list(item)
+    if cls in ATOMS or isinstance(item, (torch.Tensor, Sealed, *_NUMBERS, *FIXED)):
+        return None
+    if cls in _SPECIAL:
+        extra, children = _SPECIAL[cls][0](item)
+        return Form(cls, len(children), extra=extra), children
+    base = places.base_of(item)
+    if base is None and not all(map(places.is_python_class, cls.__mro__[:-1])):
+        if cls is not types.SimpleNamespace:
+            return None
+    items: tuple[Any, ...] | int = 0
+    children: list[Any] = []
+    extra = item.maxlen if base is deque else None
+    if isinstance(item, dict):
+        pairs = places.contents(item)
+        items, children = tuple(pairs), list(pairs.values())
+        extra = item.default_factory if isinstance(item, defaultdict) else None
+    elif base is not None:
+        children = list(base.__iter__(item))
+        items = len(children)
+    attributes = places.instance_dict(item) or {}
+    slots = places.contents(item) if base is None else {}
+    form = Form(cls, items, tuple(attributes), tuple(slots), extra)
+    return form, [*children, *attributes.values(), *slots.values()]
+
+
+def assemble(form: Form, children: Sequence[Any]) -> Any:
+    """No `__init__` runs: its effects are among the children already."""
+    cls, keys = form.cls, form.items
+    if cls in (tuple, list):
+        return cls(children)
+    if cls in _SPECIAL:
+        return _SPECIAL[cls][1](form.extra, *children)
+    count = keys if isinstance(keys, int) else len(keys)
+    native: Any = next(owner for owner in cls.__mro__ if not _is_python_subclass(owner))
+    if issubclass(cls, (tuple, frozenset)):
+        item = native.__new__(cls, children[:count])
+    else:
+        item = native.__new__(cls)
+        if native in (deque, defaultdict):
+            native.__init__(item, *([()] if native is deque else []), form.extra)
+        if not isinstance(keys, int):
+            places.refill(item, dict(zip(keys, children, strict=False)))
+        elif count:
+            places.refill(item, children[:count])
+    if form.attributes:
+        pairs = zip(form.attributes, children[count:], strict=False)
+        object.__getattribute__(item, "__dict__").update(pairs)
+    for name, child in zip(form.slots, children[count + len(form.attributes) :], strict=True):
+        places.put(item, name, child)
+    return item
+
+
+def _is_python_subclass(cls: type) -> bool:
+    return places.is_python_class(cls) and "n_sequence_fields" not in cls.__dict__
+
+
+def _function_parts(function: Any) -> tuple[Any, list[Any]]:
+    extra = function.__code__, _Identity(function.__globals__), function.__name__
+    return extra, [function.__closure__, function.__defaults__, function.__kwdefaults__]
+
+
+def _make_function(extra: Any, closure: Any, defaults: Any, keyword_defaults: Any) -> Any:
+    code, scope, name = extra
+    function = types.FunctionType(code, scope.item, name, defaults, closure)
+    function.__kwdefaults__ = keyword_defaults
+    return function
+
+
+def _make_cell(_: None, value: Any) -> types.CellType:
+    return types.CellType() if value is places.MISSING else types.CellType(value)
+
+
+class _Identity:
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.item is self.item
+
+
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SPECIAL: dict[type, tuple[Any, Any]] = {
+    slice: (lambda s: (None, [s.start, s.stop, s.step]), lambda _, *parts: slice(*parts)),
+    types.CellType: (lambda cell: (None, [places.get(cell, None)]), _make_cell),
+    types.FunctionType: (_function_parts, _make_function),
+    types.MethodType: (
+        lambda method: (None, [method.__func__, method.__self__]),
+        lambda _, function, owner: types.MethodType(function, owner),
+    ),
+    functools.partial: (
+        lambda call: (None, [call.func, call.args, call.keywords]),
+        lambda _, function, args, keywords: functools.partial(function, *args, **keywords),
+    ),
+    weakref.ref: (lambda link: (None, [link()]), lambda _, target: target and weakref.ref(target)),
+}

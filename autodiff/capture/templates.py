@@ -1,0 +1,210 @@
+"""What several Python values have in common, with a slot for each tensor or number that differs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from autodiff.capture.places import MISSING
+from autodiff.capture.structure import Form, Sealed, assemble, is_same, take_apart
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.numbers import Number
+from autodiff.ir.types import BOOL, FLOAT, INT, TensorType
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+ANY: Any = Sealed()
+"""A sample that nobody will look at: it agrees with everything."""
+
+_NUMBER_TYPES = {int: INT, float: FLOAT, bool: BOOL}
+
+
+class Mismatch(Unsupported):
+    """Two values that must have one type do not."""
+
+    def __init__(self, path: str, first: str, second: str) -> None:
+        super().__init__(f"`{path}` is {first} on one path and {second} on the other")
+        self.path, self.first, self.second = path, first, second
+
+
+class Fixed(NamedTuple):
+    item: Any
+
+
+class Compound(NamedTuple):
+    form: Form
+    children: tuple[int, ...]
+
+
+class Slot(NamedTuple):
+    """One tensor or number from each sample."""
+
+    path: str
+    type: Any
+    samples: tuple[Any, ...]
+
+    @property
+    def last(self) -> Any:
+        return next(sample for sample in reversed(self.samples) if sample is not ANY)
+
+
+class Template(Sealed):
+    """Nodes refer to earlier nodes by position, so that what is shared is built once."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self.nodes: list[Fixed | Compound | int] = []  # An int is the position of a slot.
+        self.slots: list[Slot] = []
+        self.roots: list[int] = []
+        self._samples: list[Any] = []  # Kept alive, because they are known by their identities.
+        self.mutable: dict[int, tuple[Any, ...]] = {}  # The samples of each mutable compound.
+        self._known: dict[tuple[int, ...], int | None] = {}
+
+    def add(self, path: str, samples: Sequence[Any]) -> None:
+        """Add a root. If that raises `Mismatch`, the template is as it was."""
+        nodes, slots = len(self.nodes), len(self.slots)
+        try:
+            self.roots.append(self._unify(path, tuple(samples)))
+        except Mismatch:
+            del self.nodes[nodes:], self.slots[slots:]
+            self.mutable = {at: found for at, found in self.mutable.items() if at < nodes}
+            self._known = {k: at for k, at in self._known.items() if at is not None and at < nodes}
+            raise
+
+    def build_all(self, leaves: Sequence[Any]) -> list[Any]:
+        """The object for each node."""
+        return build_nodes(self.nodes, leaves)
+
+    def shared_slots(self) -> set[int]:
+        """The slots whose tensor, in some sample, shares memory with that of another slot."""
+        owners: dict[tuple[int, Any], set[int]] = {}
+        for at, slot in enumerate(self.slots):
+            for side, sample in enumerate(slot.samples):
+                if isinstance(sample, torch.Tensor):
+                    owners.setdefault((side, self._capture.tracer.storage_of(sample)), set()).add(
+                        at
+                    )
+        return {at for group in owners.values() if len(group) > 1 for at in group}
+
+    def build(self, leaves: Sequence[Any]) -> list[Any]:
+        """The object for each root."""
+        built = self.build_all(leaves)
+        return [built[root] for root in self.roots]
+
+    def is_like(self, other: Template) -> bool:
+        if self.roots != other.roots or len(self.nodes) != len(other.nodes):
+            return False
+        for mine, theirs in zip(self.nodes, other.nodes, strict=True):
+            if isinstance(mine, Fixed):
+                if not (isinstance(theirs, Fixed) and is_same(mine.item, theirs.item)):
+                    return False
+            elif isinstance(theirs, Fixed) or mine != theirs:
+                return False
+        return all(a.type == b.type for a, b in zip(self.slots, other.slots, strict=True))
+
+    def _unify(self, path: str, samples: tuple[Any, ...]) -> int:
+        if any(isinstance(sample, (torch.Tensor, Number)) for sample in samples):
+            shared = all(sample is ANY or isinstance(sample, torch.Tensor) for sample in samples)
+        else:
+            shared = any(take_apart(sample) is not None for sample in samples)
+        key = tuple(map(id, samples))
+        if shared and key in self._known:
+            if (found := self._known[key]) is None:
+                raise Mismatch(path, "an object that contains itself", "another")
+            return found
+        self._known[key] = None
+        self._samples.append(samples)
+        self.nodes.append(self._node(path, samples))
+        at = self._known[key] = len(self.nodes) - 1
+        if isinstance(node := self.nodes[at], Compound) and node.form.is_mutable:
+            self.mutable[at] = samples
+        return at
+
+    def _node(self, path: str, samples: tuple[Any, ...]) -> Fixed | Compound | int:
+        present = [sample for sample in samples if sample is not ANY]
+        if not present:
+            return Fixed(MISSING)
+        first = present[0]
+        alone = len(present) == 1 and not self._capture.outside.owns(first)
+        varies = not all(is_same(first, other) for other in present[1:])
+        if isinstance(first, torch.Tensor):
+            varies = varies or len(present) == 1
+        elif isinstance(first, Number):
+            varies = varies or (not first.is_backed and len(present) == 1)
+        elif alone and take_apart(first) is not None:
+            varies = True
+        if not varies:
+            return Fixed(first)
+        if (kind := self._leaf_type(first)) is not None:
+            for other in present[1:]:
+                kind = self._join(path, kind, first, other)
+            self.slots.append(Slot(path, kind, samples))
+            return len(self.slots) - 1
+        parts = [None if sample is ANY else self._parts(path, sample, first) for sample in samples]
+        form = next(part[0] for part in parts if part)
+        for sample, part in zip(samples, parts, strict=True):
+            if part and not _same_form(part[0], form):
+                raise Mismatch(path, self.describe(first), self.describe(sample))
+        children = [
+            self._unify(path + step, tuple(part[1][at] if part else ANY for part in parts))
+            for at, step in enumerate(_steps(form))
+        ]
+        return Compound(form, tuple(children))
+
+    def _parts(self, path: str, sample: Any, first: Any) -> tuple[Form, list[Any]]:
+        parts = self._capture.take_apart(sample)
+        if parts is None or isinstance(sample, torch.nn.Module):
+            other = "another" if sample is first else self.describe(sample)
+            raise Mismatch(path, self.describe(first), other)
+        return parts
+
+    def _leaf_type(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return self._capture.tracer.type_of(item)
+        return _NUMBER_TYPES.get(item.python_type if isinstance(item, Number) else type(item))
+
+    def _join(self, path: str, kind: Any, first: Any, other: Any) -> Any:
+        theirs = self._leaf_type(other)
+        if isinstance(kind, TensorType) and isinstance(theirs, TensorType):
+            facts = self._capture.tracer.graph.facts
+            if (kind.dtype, kind.device) == (theirs.dtype, theirs.device):
+                if facts.proves_equal(kind.sizes, theirs.sizes):
+                    return kind.with_requires_grad(kind.requires_grad or theirs.requires_grad)
+        elif kind == theirs:
+            return kind
+        raise Mismatch(path, self.describe(first), self.describe(other))
+
+    def describe(self, item: Any) -> str:
+        if (kind := self._leaf_type(item)) is not None:
+            return str(kind.with_requires_grad(True) if isinstance(kind, TensorType) else kind)
+        if item is None or item is MISSING or isinstance(item, str):
+            return "unset" if item is MISSING else repr(item)
+        size = f" of {len(item)}" if type(item) in (list, tuple, dict) else ""
+        return f"a {type(item).__name__}{size}"
+
+
+def build_nodes(nodes: Sequence[Fixed | Compound | int], leaves: Sequence[Any]) -> list[Any]:
+    built: list[Any] = []
+    for node in nodes:
+        if isinstance(node, Compound):
+            built.append(assemble(node.form, [built[child] for child in node.children]))
+        else:
+            built.append(node.item if isinstance(node, Fixed) else leaves[node])
+    return built
+
+
+def _same_form(left: Form, right: Form) -> bool:
+    if isinstance(left.items, tuple) and isinstance(right.items, tuple):
+        return is_same(left.items, right.items) and left._replace(items=0) == right._replace(
+            items=0
+        )
+    return left == right
+
+
+def _steps(form: Form) -> list[str]:
+    keys = range(form.items) if isinstance(form.items, int) else form.items
+    shown = (repr(key) if isinstance(key, (int, str)) else "..." for key in keys)
+    return [*(f"[{key}]" for key in shown), *(f".{n}" for n in (*form.attributes, *form.slots))]

@@ -1,0 +1,84 @@
+"""Formatted strings that hold values which are only known when the compiled code runs."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from autodiff.capture.structure import Record
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.numbers import Number
+
+_CONVERSIONS = {-1: lambda value: value, ord("s"): str, ord("r"): repr, ord("a"): ascii}
+
+Field = tuple[Any, int, str]
+"""A value, its conversion as `ast.FormattedValue` has it, and its format."""
+
+
+class Formatted(NamedTuple):
+    """A use of `%` or `str.format`."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Text(Record):
+    """It can be printed, logged, stored and returned. Any other use needs its `concrete` value."""
+
+    def __init__(self, parts: tuple[str | Field | Formatted, ...]) -> None:
+        self.parts = parts
+
+    @staticmethod
+    def of(parts: tuple[str | Field | Formatted, ...]) -> str | Text:
+        return Text(parts) if _varies(parts) else render(parts)
+
+    def concrete(self) -> str:
+        return render(_known(self.parts))
+
+    __str__ = concrete
+
+    def __repr__(self) -> str:
+        return repr(self.concrete())
+
+    def __eq__(self, other: object) -> bool:
+        return self.concrete() == other
+
+    def __hash__(self) -> int:
+        return hash(self.concrete())
+
+
+def join(*pieces: str | Text) -> str | Text:
+    if all(isinstance(piece, str) for piece in pieces):
+        return "".join(pieces)  # type: ignore[arg-type]
+    parts = (piece.parts if isinstance(piece, Text) else (piece,) for piece in pieces)
+    return Text(tuple(part for group in parts for part in group))
+
+
+def render(parts: Any) -> str:
+    return "".join(map(_rendered, parts))
+
+
+def _rendered(part: Any) -> str:
+    if isinstance(part, Formatted):
+        return part.function(*part.args, **part.kwargs)
+    return part if isinstance(part, str) else format(_CONVERSIONS[part[1]](part[0]), part[2])
+
+
+def _varies(value: Any) -> bool:
+    if isinstance(value, (tuple, list, dict)):
+        return any(map(_varies, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, (torch.Tensor, Number, Record))
+
+
+def _known(value: Any) -> Any:
+    if isinstance(value, (torch.Tensor, Record)) and not isinstance(value, Text):
+        raise Unsupported("a tensor's values are needed as text")
+    if isinstance(value, Formatted):
+        return Formatted(*map(_known, value))
+    if type(value) in (tuple, list, torch.Size):
+        return type(value)([_known(part) for part in value])
+    if type(value) is dict:
+        return {key: _known(part) for key, part in value.items()}
+    return value.specialize() if isinstance(value, Number) else value
