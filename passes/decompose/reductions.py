@@ -86,7 +86,7 @@ def count_nonzero(input: Value, dim: Any = None) -> Value:
 
 
 def _logical(name: str, holds: Callable[[Value, Callable[[Value], Value]], Value]) -> None:
-    @decomposes(name)
+    @decomposes(name, f"_is_{name}_true")
     def emit(input: Value, dim: Any = None, keepdim: bool = False) -> Value:
         # Unlike other reductions, these take an empty list to mean no dimension.
         dims = [] if dim in ((), []) else folded_dims(input, dim)
