@@ -5,10 +5,12 @@ Saving costs its bytes, so a cut is never larger than what the formulas read dir
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from autodiff.ir import ops
 from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.ops.control import Loop
-from autodiff.ir.ops.registry import COSTLY, POINTWISE, PURE, REDUCTION, VIEW
+from autodiff.ir.ops.registry import COSTLY, POINTWISE, PRODUCT, PURE, REDUCTION, VIEW
 from autodiff.ir.sizes import Size, substitute, symbols_of
 from autodiff.ir.types import ScalarType, TensorType, is_complete
 from autodiff.passes.min_cut import NEVER
@@ -55,36 +57,60 @@ def save_cost(value: Value) -> int:
     return _total_bytes(value) * (_COPIED_BYTE if copied else _BYTE) + 1
 
 
-def fuses(node: Node) -> bool:
+def _fuses(node: Node) -> bool:
     """Whether the node can run inside its user's kernel, with no memory of its own."""
     cheap = ops.full, ops.iota, ops.uniform, ops.concat, ops.gather, ops.zero_unless
     return node.op in cheap or not node.op.traits.isdisjoint((POINTWISE, VIEW))
 
 
-def can_run_again(node: Node) -> bool:
+def _can_run_again(node: Node) -> bool:
     if PURE not in node.op.traits:
         return node.op is ops.assert_ or node.op is ops.bind_size
     if node.op is ops.custom_gradient:
         return True
-    return all(can_run_again(inner) for block in node.blocks for inner in block.nodes)
+    return all(_can_run_again(inner) for block in node.blocks for inner in block.nodes)
 
 
-def recompute_cost(node: Node, stored: bool = False) -> int:
-    """`stored` says that the result must be in memory."""
-    if not can_run_again(node):
-        return NEVER << 1
-    if VIEW in node.op.traits or node.op in (ops.detach, ops.clone, ops.custom_gradient):
-        return 0
-    if not node.blocks and not any(isinstance(v.type, TensorType) for v in node.outputs):
-        return 1
-    if not fuses(node) and REDUCTION not in node.op.traits:
-        return _LAST_RESORT
-    if REDUCTION in node.op.traits:
-        worked = _total_bytes(node.inputs[0])
-        return worked * (_BYTE if worked > _TINY or node.outputs[0].block.node else 1)
-    worked = _total_bytes(node.outputs[0])
-    if worked <= _TINY and node.outputs[0].block.node is None:
-        return worked * _BESIDE_CALL_OVERHEAD[COSTLY in node.op.traits]
-    cheap, costly = _BESIDE_CACHE if worked <= _CACHED else _BESIDE_MEMORY
-    slow = COSTLY in node.op.traits or node.op is ops.gather
-    return worked * ((costly if slow else cheap) + _STORING * stored)
+class RecomputeCosts:
+    """The cost of running each forward node again, for the sake of these reverse nodes."""
+
+    def __init__(self, reverse: Sequence[Node]) -> None:
+        products = (node for node in reverse if PRODUCT in node.op.traits)
+        self._stored = {_source(value).node for node in products for value in node.inputs}
+        # To find which element a maximum came from, its operand must match it to the last bit.
+        tests = (node for node in reverse if node.op is ops.eq or node.op is ops.ne)
+        compared = [_source(value).node for node in tests for value in node.inputs]
+        picks = [n for n in compared if n and not _fuses(n) and PRODUCT not in n.op.traits]
+        self._exact = {_source(value).node for node in picks for value in node.inputs}
+
+    def of(self, node: Node) -> int:
+        if not _can_run_again(node):
+            return NEVER << 1
+        if _only_passes_on(node):
+            return 0
+        # A number read from a tensor may choose a branch, which must be the same both ways.
+        if node.op is ops.item or (node in self._exact and POINTWISE in node.op.traits):
+            return _LAST_RESORT
+        if not node.blocks and not any(isinstance(v.type, TensorType) for v in node.outputs):
+            return 1
+        reduces = REDUCTION in node.op.traits
+        if not reduces and not _fuses(node):
+            return _LAST_RESORT
+        worked = _total_bytes(node.inputs[0] if reduces else node.outputs[0])
+        slow = COSTLY in node.op.traits or node.op is ops.gather
+        if worked <= _TINY and node.outputs[0].block.node is None:
+            return worked * _BESIDE_CALL_OVERHEAD[slow]
+        if reduces:
+            return worked * _BYTE
+        rates = _BESIDE_CACHE if worked <= _CACHED else _BESIDE_MEMORY
+        return worked * (rates[slow] + _STORING * (node in self._stored))
+
+
+def _only_passes_on(node: Node) -> bool:
+    return VIEW in node.op.traits or node.op in (ops.detach, ops.clone, ops.custom_gradient)
+
+
+def _source(value: Value) -> Value:
+    while value.node is not None and VIEW in value.node.op.traits:
+        value = value.node.inputs[0]
+    return value

@@ -1,4 +1,4 @@
-"""`differentiate`: a graph becomes `f` and `df`, right for any mix of defined and undefined vjps."""
+"""`differentiate`: a graph becomes `f` and `df`, right whichever of the vjps are defined."""
 
 from __future__ import annotations
 

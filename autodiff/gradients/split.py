@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,6 @@ from autodiff.gradients.tapes import Reverse, Tapes
 from autodiff.ir.builder import Builder
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.types import TensorType, Type
-from autodiff.passes.dce import eliminate_dead_code
 from autodiff.passes.lambda_lift import size_type, top_level_symbols, unbound_symbols
 from autodiff.passes.loops.checkpoint import checkpoint_loops
 from autodiff.passes.requires_grad import (
@@ -63,6 +63,18 @@ class _Draft(NamedTuple):
         return Reverse([*self.df.nodes, self.df.block.end], self.sweep.mirrors)
 
 
+def _too_large_to_copy(graph: Graph, budget: int | None) -> list[int]:
+    """The inputs that checkpointed loops must read again as they are, to stay within the budget."""
+    if budget is None or not any("recompute" in node.attributes for node in graph.walk()):
+        return []
+    return [
+        at
+        for at, value in enumerate(graph.inputs)
+        if isinstance(value.type, TensorType)
+        and not graph.facts.proves_at_most(value.type.numel * value.dtype.itemsize, budget // 8)
+    ]
+
+
 class Split:
     """`f` returns the graph's outputs, then what `df` captures, then the `flags`.
 
@@ -77,6 +89,7 @@ class Split:
         self.plain = graph.copy()
         self.parts: list[Part] = []
         self.flags: dict[int, int] = {}
+        self.shared: set[int] = set()  # The outputs that more than one part has.
         self._lock = threading.RLock()  # A sweep adds to the use lists of the forward graph.
         with graph.facts.frozen():
             eager = EagerGraph(graph)
@@ -87,23 +100,31 @@ class Split:
             optimize(self.plain)
             self.f = self.plain
             if groups:
-                kept = [eager.saves(value) for value in (*graph.inputs, *graph.outputs)]
-                kept = [safe and at not in overwritten for at, safe in enumerate(kept)]
-                feeding = [at for g in groups if len(g) > 1 for at in g if eager.feeds_another(at)]
-                self._plan(groups, kept, feeding)
+                safe = [eager.saves(value) for value in (*graph.inputs, *graph.outputs)]
+                for at in _too_large_to_copy(self.plain, memory_budget):
+                    safe[at] = True
+                for at in overwritten:
+                    safe[at] = False
+                feeding = {at for g in groups if len(g) > 1 for at in g if eager.feeds_another(at)}
+                self._plan(groups, safe, feeding)
 
-    def _plan(self, groups: list[list[int]], kept: list[bool], feeding: list[int]) -> None:
-        """`kept` says which inputs, then outputs, may be captured without a private copy."""
+    def _plan(self, groups: list[list[int]], safe: list[bool], feeding: set[int]) -> None:
+        """`safe` says which inputs, then outputs, may be captured without a private copy."""
         graph = self._graph = self.plain.copy()
         self._active = values_requiring_grad(graph)
+        # Optimisation may have shown that an output depends on no input that requires a gradient.
+        groups = [[at for at in group if graph.outputs[at] in self._active] for group in groups]
+        if not (groups := [group for group in groups if group]):
+            return
+        has_blocks = any(node.blocks for node in graph.nodes)
         count_active_loops(self._active)
-        flags = requires_grad_flags(graph, self._active)
+        flags = requires_grad_flags(graph, self._active) if has_blocks else {}
         self._outputs, self._feeding = list(graph.outputs), feeding
         self._order = {node: at for at, node in enumerate(graph.nodes)}
         self._symbols = top_level_symbols(graph)
         # Where each captured value is found among the inputs and outputs of `f`.
-        ends = enumerate(zip([*graph.inputs, *graph.outputs], kept, strict=True))
-        self._slots = {value: at for at, (value, safe) in reversed(list(ends)) if safe}
+        ends = enumerate(zip([*graph.inputs, *graph.outputs], safe, strict=True))
+        self._slots = {value: at for at, (value, usable) in reversed(list(ends)) if usable}
         self._tapes = Tapes(graph.block, set(self._slots))
         self._first: _Draft | None = self._choose_saved([at for group in groups for at in group])
 
@@ -115,9 +136,12 @@ class Split:
             self.flags[at] = len(self._outputs)
             self._outputs.append(flag)
         graph.block.set_results(self._outputs)
-        self.f = graph.copy()
-        propagate_requires_grad(self.f)
-        if any(node.blocks for node in graph.nodes):
+        owners = Counter(at for p in self.parts for at in {*p.outputs, *p.captured_outputs})
+        self.shared = {at for at, count in owners.items() if count > 1}
+        self.f = graph
+        if has_blocks:  # Later sweeps need the loops as they are now.
+            self.f = graph.copy()
+            propagate_requires_grad(self.f)
             optimize(self.f)
 
     def _choose_saved(self, outputs: list[int]) -> _Draft:
@@ -125,7 +149,8 @@ class Split:
         seeds = [self._outputs[at] for at in sorted(outputs)]
         draft = self._sweep(seeds)
         read = self._tapes.extend(draft.reverse)
-        self._active = values_requiring_grad(self._graph)
+        if self._tapes.exits:
+            self._active = values_requiring_grad(self._graph)
         self._saved_need_more = not self._covers_own_gradients(read, draft.sweep)
         count = -1
         while self._saved_need_more and count != len(self._tapes.saved):
@@ -229,7 +254,6 @@ class Split:
                         kind = kind.with_requires_grad(value in self._active)
                     given[value] = df.block.add_parameter(kind, value.name)
             self._tapes.supply(draft.reverse, given)
-            eliminate_dead_code(df)
             propagate_requires_grad(df)
             optimize(df)
             return Backward(df, draft.inputs)

@@ -17,7 +17,7 @@ from autodiff.ir.builder import Builder
 from autodiff.ir.cloning import copy_node, look_up
 from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.ops.control import Loop
-from autodiff.ir.ops.registry import CONSTANT, PRODUCT, VIEW
+from autodiff.ir.ops.registry import CONSTANT
 from autodiff.ir.sizes import Symbol
 from autodiff.ir.symbols import symbols_defined, symbols_used
 from autodiff.ir.terms import unsqueeze, zeros_like
@@ -97,18 +97,9 @@ class Tapes:
         again = [v for node in replayed if node in self._replayed for v in node.operands()]
         needed = dict.fromkeys([*read, *filter(self.is_distant, again)])
         self._needed.update(needed)
-        stored = {
-            _viewed(value).node
-            for node in nodes
-            if PRODUCT in node.op.traits
-            for value in node.inputs
-        }
+        work = costs.RecomputeCosts(nodes)
         recomputed = choose_recomputed(
-            needed,
-            self._save_cost,
-            lambda node: (
-                0 if node in self._replayed else costs.recompute_cost(node, node in stored)
-            ),
+            needed, self._save_cost, lambda node: 0 if node in self._replayed else work.of(node)
         )
         self._keep_all(self._leaves(needed, recomputed))
         return read
@@ -253,12 +244,6 @@ class Tapes:
 
 def _tapes_only_carried(block: Block) -> bool:
     return bool(_owner(block).attributes.get("recompute"))
-
-
-def _viewed(value: Value) -> Value:
-    while value.node is not None and VIEW in value.node.op.traits:
-        value = value.node.inputs[0]
-    return value
 
 
 class _Supplier:

@@ -103,9 +103,7 @@ class AutogradNode:
         self.flags = [(offset + at, offset + split.flags[at]) for at in flagged]
         self.feeding = [(part.outputs.index(at), offset + at) for at in part.feeding]
         # A tensor has one history, so a node that shares one with another gets an alias.
-        others = [other for other in split.parts if other is not part]
-        shared = {at for other in others for at in (*other.outputs, *other.captured_outputs)}
-        self.aliased = [offset + at for at in part.temporaries if at in shared]
+        self.aliased = [offset + at for at in part.temporaries if at in split.shared]
         self.is_plain = not (self.flags or self.feeding or self.aliased)
 
     def prepare(self, ctx: Any, values: Sequence[Any]) -> Sequence[Any]:
@@ -139,7 +137,6 @@ class Variant:
         vjps = [part.vjps[at] for at in self.defined]
         self.df, self.inputs = node.split.backward(part, vjps, wanted)
         self.executable = Executable(self.df, None, f"{node.name}.backward")
-        self.run = self.executable.run
         self.pick_arguments = _picker(
             [*self.defined, *(len(missing) + at for at in node.captured_order)]
         )
@@ -161,7 +158,9 @@ class Variant:
             if not all(map(_is_in_memory, grads)):
                 self._interpreter = self._interpreter or Interpreter(self.df)
                 return self._interpreter(*arguments)
-            results = (self._recording(arguments) if _grad_enabled() else self.run)(*arguments)
+            results = (self._recording(arguments) if _grad_enabled() else self.executable.run)(
+                *arguments
+            )
             if _anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
                 report_first_nan(self.df, count, arguments, results)
         return results
@@ -228,7 +227,7 @@ class CompiledFunction(torch.autograd.Function):
             saved = ctx.saved_tensors
         except RuntimeError as error:
             variant, saved = _what_is_still_needed(ctx, key, error)
-        run = variant.run_carefully if careful else variant.run
+        run = variant.run_carefully if careful else variant.executable.run
         results = run(*variant.pick_arguments((*grads, *saved, *ctx.numbers)))
         return variant.pick_gradients((*results, None))
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 from autodiff.gradients.split import Split
 from autodiff.ir.graph import Graph
 from autodiff.ir.types import TensorType
 from autodiff.passes.lambda_lift import Gradient
-from autodiff.runtime.autograd_node import AutogradNode, record, without_autograd
+from autodiff.runtime.autograd_node import AutogradNode, Run, record, without_autograd
 from autodiff.runtime.executable import Executable
 
 
@@ -20,8 +19,6 @@ class CompiledGraph:
     Gradients flow to the inputs whose types require one. `overwritten` lists the inputs that the
     caller changes in place after the run, which backward must therefore not read.
     """
-
-    run: Callable[..., Sequence[Any]]
 
     def __init__(
         self,
@@ -33,30 +30,23 @@ class CompiledGraph:
     ) -> None:
         split = self._split = Split(graph, memory_budget, overwritten)
         orders = list(output_orders or [None] * split.real_outputs)
-        self._plain = functools.cache(lambda: Executable(split.plain, orders, name))
-        if not split.parts:
-            self._f = self._plain()
-            self.run = without_autograd(self._f.run)
-            return
         more = [None] * (len(split.f.outputs) - split.real_outputs)
-        self._f = Executable(split.f, orders + more, name)
+        self._plain = functools.cache(lambda: Executable(split.plain, orders, name))
+        self._f = Executable(split.f, orders + more, name) if split.parts else self._plain()
 
-        def compile_df(df: Graph) -> Callable[..., Sequence[Any]]:
+        def compile_df(df: Graph) -> Run:
             return CompiledGraph(df, None, memory_budget, f"{name}.backward").run
 
-        self._nodes = [AutogradNode(split, part, name, compile_df) for part in split.parts]
-        self._whole = (
-            self._nodes[0]
-            if len(split.parts) == 1
-            else AutogradNode(split, split.whole, name, compile_df)
-        )
-        plain = self._plain
-        self.run = record(
-            self._f.run,
-            self._nodes,
-            split.real_outputs,
-            without_autograd(lambda *inputs: plain().run(*inputs)),
-        )
+        self._node_of = functools.cache(lambda part: AutogradNode(split, part, name, compile_df))
+
+    @functools.cached_property
+    def run(self) -> Run:
+        split, plain = self._split, self._plain
+        if not split.parts:
+            return without_autograd(self._f.run)
+        nodes = [self._node_of(part) for part in split.parts]
+        inference = without_autograd(lambda *inputs: plain().run(*inputs))
+        return record(self._f.run, nodes, split.real_outputs, inference)
 
     @property
     def forward_graph(self) -> Graph:
@@ -70,7 +60,7 @@ class CompiledGraph:
         if not split.parts:
             return Gradient(self._f.graph, Graph(split.f.facts), split.real_outputs, [], [], [], [])
         part = split.whole
-        variant = self._whole.variant(tuple(at not in part.outputs for at in part.vjps))
+        variant = self._node_of(part).variant(tuple(at not in part.outputs for at in part.vjps))
         return Gradient(
             self._f.graph,
             variant.executable.graph,

@@ -66,13 +66,14 @@ def assert_same(got, want, exact_none=True):
             torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
-def check_compiled(graph, *inputs, order=2, used=None, compiled=None):
+def check_compiled(graph, *inputs, order=2, used=None, compiled=None, exact_orders=3):
+    """Beyond `exact_orders`, zeros may stand for None: a tape's gradient is defined as a whole."""
     compiled = compiled or CompiledGraph(graph)
     got = derivatives(compiled.run, inputs, order, used)
     want = derivatives(Interpreter(graph), inputs, order, used)
     assert [len(requiring_grad([y])) for y in got[0]] == [len(requiring_grad([y])) for y in want[0]]
-    for ours, theirs in zip(got, want, strict=True):
-        assert_same(ours, theirs)
+    for level, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        assert_same(ours, theirs, exact_none=level <= exact_orders)
     return compiled
 
 

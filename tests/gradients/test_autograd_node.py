@@ -280,3 +280,8 @@ def test_vmap_over_a_backward():
     (y,) = compiled(ops.sin, x).run(x)
     rows = torch.vmap(lambda v: torch.autograd.grad(y, x, v, retain_graph=True)[0])
     torch.testing.assert_close(rows(torch.eye(3, dtype=x.dtype)), x.cos().diag())
+
+
+def test_the_operand_of_a_maximum_is_saved_so_that_it_matches_to_the_last_bit():
+    graph = check(lambda a, b: (a * b + a).amax([1]), leaf(3, 1), leaf(5))
+    assert (3, 5) in [kind.sizes for kind in graph.saved]

@@ -194,7 +194,8 @@ def test_memory_budget_bounds_the_tapes():
     graph = build(lambda *args: rnn(*args)[0], *inputs)
     compiled = CompiledGraph(graph, memory_budget=4000)
     check_compiled(graph, *inputs, order=1, compiled=compiled)
-    assert sum(kind.numel for kind in compiled.saved if kind.sizes != (400, 2, 3)) * 8 < 4000
+    assert sum(kind.numel for kind in compiled.saved) * 8 < 400 * 6 * 8 + 4000
+    assert compiled.gradient.df_input_captured_inputs[0] == 0
 
 
 def test_backpropagate_in_a_loop_body_and_through_a_loop():
@@ -238,7 +239,8 @@ def random_block(rng, values, sequence, trips, depth):
     for _ in range(rng.randint(1, 3)):
         x, y, kind = rng.choice(values[-3:]), rng.choice(values), rng.random()
         if kind < 0.25 and depth < 2:
-            length, wanted = rng.choice([trips, 2]), 2 + (rng.random() < 0.4)
+            stacks = rng.random() < 0.4  # Of one step or more, as `torch.stack` insists.
+            length, wanted = rng.choice([trips + stacks, 2]), 2 + stacks
 
             def body(t, *carried, wanted=wanted):
                 return results([sequence.select(0, t), *carried], wanted)
@@ -262,13 +264,14 @@ def check_random_program(seed):
         return random_block(rng, [c, a, b], sequence, n.type.size, 0)[-2:]
 
     makers = leaf, rng.choice([leaf, data]), data
-    examples = *(make(2) for make in makers), leaf(3, 2)
+    examples = *(make(2) for make in makers), leaf(4, 2)
     graph = build(program, *examples, ScalarType(torch.int64, Symbol("n", 0, 3).size))
     compiled = CompiledGraph(graph)
     verify(compiled.gradient.df)
     for trips, used in (3, None), (0, None), (1, [1]):
-        inputs = *(make(2) for make in makers), leaf(3, 2), trips
-        check_compiled(graph, *inputs, order=2 if trips == 3 else 1, used=used, compiled=compiled)
+        inputs = *(make(2) for make in makers), leaf(4, 2), trips
+        order = 2 if trips == 3 else 1
+        check_compiled(graph, *inputs, order=order, used=used, compiled=compiled, exact_orders=1)
         check_differentiated(graph, *inputs, used=used)
 
 
