@@ -26,5 +26,4 @@ def backend(
     def forward(*inputs: Any) -> Any:
         return graph_module.forward(*inputs)
 
-    forward.is_captured = True  # type: ignore[attr-defined]
     return jit(forward, **(options or {}))

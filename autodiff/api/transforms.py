@@ -14,10 +14,10 @@ from autodiff.capture.tensors import transforms
 from autodiff.capture.tensors.tracer import current_tracer
 
 Argnums = int | tuple[int, ...]
+Request = tuple[Callable[..., Any], Argnums, bool]  # The function, `argnums` and `has_aux`.
 _REMEMBERED = 128  # So that `grad(f)(x)` in a loop compiles `f` once.
 
 
-@functools.lru_cache(_REMEMBERED)
 def grad(
     fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False, *, strict: bool = False
 ) -> Any:
@@ -26,14 +26,9 @@ def grad(
     `argnums` picks the arguments, each a tensor or a nested container of them. With `has_aux`,
     `fn` returns `(output, aux)` and the result is `(gradient, aux)`.
     """
-
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        return torch.func.grad(fn, argnums, has_aux)(*args, **kwargs)
-
-    return jit(_named(gradient, fn), strict=strict)
+    return _transform(_gradient, (fn, argnums, has_aux), strict)
 
 
-@functools.lru_cache(_REMEMBERED)
 def value_and_grad(
     fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False, *, strict: bool = False
 ) -> Any:
@@ -41,19 +36,35 @@ def value_and_grad(
 
     Both come from one graph, and torch's autograd takes no part unless an input requires it.
     """
-
-    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
-        gradient, value = torch.func.grad_and_value(fn, argnums, has_aux)(*args, **kwargs)
-        return value, gradient
-
-    return jit(_named(value_and_gradient, fn), strict=strict)
+    return _transform(_value_and_gradient, (fn, argnums, has_aux), strict)
 
 
-def _named(transformed: Any, fn: Any) -> Any:
-    name = getattr(fn, "__name__", type(fn).__name__)
-    transformed.__name__ = transformed.__qualname__ = f"{transformed.__name__}_of_{name}"
-    transformed.is_captured = True
-    return transformed
+def _value_and_gradient(request: Request, /, *args: Any, **kwargs: Any) -> Any:
+    if tracer := current_tracer():
+        gradient, value = transforms.grad_and_value(tracer, *request, *args, **kwargs)
+    else:
+        gradient, value = torch.func.grad_and_value(*request)(*args, **kwargs)
+    return value, gradient
+
+
+def _gradient(request: Request, /, *args: Any, **kwargs: Any) -> Any:
+    value, gradient = _value_and_gradient(request, *args, **kwargs)
+    return (gradient, value[1]) if request[2] else gradient
+
+
+def _transform(transform: Callable[..., Any], request: Request, strict: bool) -> Any:
+    if current_tracer():
+        return functools.partial(transform, request)
+    return _compile_transform(transform, request, strict)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _compile_transform(transform: Callable[..., Any], request: Request, strict: bool) -> Any:
+    # Capture tracks a partial's arguments, and so guards the state that the function reads.
+    bound: Any = functools.partial(transform, request)
+    name = getattr(request[0], "__name__", type(request[0]).__name__)
+    bound.__name__ = bound.__qualname__ = f"{transform.__name__[1:]}_of_{name}"
+    return jit(bound, strict=strict)
 
 
 _compiled = functools.lru_cache(_REMEMBERED)(jit)

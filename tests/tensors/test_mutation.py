@@ -228,7 +228,7 @@ def view_needs_a_copy(x):
 
 
 def one_of_many_views_is_written(x):
-    (x * 2).unbind()[0].add_(1)
+    (x * 2).chunk(3)[0].add_(1)
 
 
 def source_overlaps_target(x):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import torch.utils._device
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 from autodiff.capture.tensors.guards import GuardCode
 from autodiff.capture.tensors.host import Unsupported
@@ -24,7 +24,8 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def default_device() -> torch.device | None:
-    return torch.utils._device.CURRENT_DEVICE
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
 
 
 def _has_foreign_modes() -> bool:
@@ -32,7 +33,7 @@ def _has_foreign_modes() -> bool:
     functions = torch.overrides._get_current_function_mode_stack()
     fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     return torch._C._len_torch_dispatch_stack() > (fake is not None) or not all(
-        isinstance(mode, torch.utils._device.DeviceContext) for mode in functions
+        isinstance(mode, DeviceContext) for mode in functions
     )
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from autodiff.capture.tensors import autocast, foreign
 from autodiff.capture.tensors.ambient import default_device
 from autodiff.capture.tensors.arguments import fill, leaves_of, map_leaves, name_of
-from autodiff.capture.tensors.handlers import HANDLERS
+from autodiff.capture.tensors.handlers import HANDLERS, handles
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.layouts import Order, channels_order, format_order, pointwise_order
 from autodiff.capture.tensors.memory import View, allocate, check_overlap, own_value, stop_gradient
@@ -197,7 +197,8 @@ def _decompose(
             return tracer.numbers.from_value(item)
         shared = any(item is other for other in seen)
         seen.append(item)
-        order = _order(entry, item, views, kwargs.get("memory_format"))
+        layout = entry.relayout(item, *positional, **named) if entry.relayout else entry.layout
+        order = _order(layout, item, views, kwargs.get("memory_format"))
         return Proxy.of(allocate(ops.clone(item) if shared else item, order))
 
     seen = list(leaves)
@@ -223,17 +224,19 @@ def preserved_order(view: View, memory_format: Any) -> Order | None:
     return format_order(view.type.rank, memory_format)
 
 
-def _order(entry: Decomposition, result: Value, views: list[View], wanted: Any) -> Order | None:
-    rank = result.rank
-    if entry.layout in ("preserve", "cast") and views and views[0].type.rank == rank:
+def _order(layout: Any, result: Value, views: list[View], wanted: Any) -> Order | None:
+    rank, layouts = result.rank, [view.layout for view in views]
+    if isinstance(layout, tuple):
+        return layout
+    if layout in ("preserve", "cast") and views and views[0].type.rank == rank:
         return preserved_order(views[0], wanted)
     if wanted is not None:
         return format_order(rank, wanted)
-    if entry.layout == "pointwise":
-        return pointwise_order(result.sizes, [view.layout for view in views])
-    if entry.layout == "channels":
-        return channels_order(rank, [view.layout for view in views])
-    if entry.layout == "columns" and rank >= 2:
+    if layout in ("pointwise", "reflected"):
+        return pointwise_order(result.sizes, layouts[::-1] if layout == "reflected" else layouts)
+    if layout == "channels":
+        return channels_order(rank, layouts)
+    if layout == "columns" and rank >= 2:
         return *range(rank - 2), rank - 1, rank - 2
     return None
 
@@ -266,6 +269,8 @@ def _view_or_copy(entry: Decomposition, source: View, value: Value) -> View:
     steps = steps_between(source.read(), value)
     if steps is None:
         return allocate(value)
+    if entry.name == "ravel" and not source.layout.has_format(facts(), torch.contiguous_format):
+        return allocate(ops.clone(value))
     layout: Any = source.layout
     for step in steps:
         layout = layout_after(layout, step)
@@ -330,6 +335,14 @@ def _call_with_out(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, A
 
 
 # Functions of torch that are written in Python.
+
+
+@handles("nn.functional.multi_head_attention_forward")
+def _attend(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    """`nn.Transformer` looks at a mask's data to hint that it is causal. The mask says as much."""
+    if isinstance(kwargs.get("is_causal"), Number) and kwargs.get("attn_mask") is not None:
+        return dispatch(tracer, F.multi_head_attention_forward, args, kwargs | {"is_causal": False})
+    return NotImplemented
 
 
 def _trace_body(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -207,6 +207,8 @@ class _ForeignCall:
         filling, runs = self._first_probes()
         probe = runs[0]
         types = self._output_types(filling, runs)
+        if not any(types):
+            raise Unsupported(f"{self.name} is called for an effect that capture cannot see")
         count = len(leaves_of(probe.result))
         results, kept = probe.outputs[:count], []
         for at, output in enumerate(probe.outputs):

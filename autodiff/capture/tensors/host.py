@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from autodiff.ir.errors import Location
@@ -45,5 +44,5 @@ class Host(Protocol):
     def call_pure(self, function: Callable[..., Any], *args: Any) -> Any:
         """As `call`, but if it changes Python state, undo that and raise `Unsupported`."""
 
-    def paused(self) -> AbstractContextManager[Any]:
-        """Inside it the compiler's own code runs, unwatched. `call` must work inside it."""
+    def expose(self, item: Any) -> Any:
+        """Nested containers as plain ones that may be read directly, with their contents guarded."""

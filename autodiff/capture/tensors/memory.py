@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autodiff.capture.tensors.host import Source, Unsupported
+from autodiff.capture.tensors.host import Source
 from autodiff.capture.tensors.layouts import Layout, Order
 from autodiff.capture.tensors.views import Step, scatter_back
 from autodiff.ir import ops
@@ -283,7 +283,7 @@ def check_overlap(target: View, operands: Sequence[Any]) -> None:
         (start, end), (other_start, other_end) = spans[0], spans[1]
         same = spans[0] == spans[1] and target.layout.strides == operand.layout.strides
         if not same and start < other_end and other_start < end:
-            raise Unsupported("an op reads and writes memory that partly overlaps")
+            raise ShapeError("an op reads and writes memory that partly overlaps")
 
 
 def _span(layout: Layout) -> tuple[int, int] | None:

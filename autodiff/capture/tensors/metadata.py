@@ -164,3 +164,10 @@ def is_nonzero(tracer: Tracer, input: torch.Tensor) -> Any:
 def as_plain_number(tracer: Tracer, x: torch.Tensor) -> Any:
     """Python takes only a real number from these, so this ends the capture."""
     return item(tracer, x).specialize()
+
+
+@handles("_assert", "_assert_async")
+def assert_(tracer: Tracer, condition: Any, message: str = "an assertion failed") -> None:
+    truth = tracer.truth(condition)
+    if truth is not True:
+        ops.assert_(truth, message=message)

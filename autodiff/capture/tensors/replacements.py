@@ -34,7 +34,7 @@ def _checkpoint(tracer: Tracer, function: Callable[..., Any], *args: Any, **kwar
 
 
 def _broadcast_shapes(tracer: Tracer, *shapes: Any) -> torch.Size:
-    numbers = tracer.numbers
+    numbers, shapes = tracer.numbers, tracer.host.expose(shapes)
     with tracer.working():
         listed = [shape if isinstance(shape, (tuple, list)) else [shape] for shape in shapes]
         sizes = broadcast(tracer.graph.facts, [list(map(numbers.as_size, s)) for s in listed])

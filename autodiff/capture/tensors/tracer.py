@@ -89,7 +89,7 @@ class Tracer:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """The context of the compiler's own code, when the user's code has called it."""
-        with self.host.paused(), torch._C.DisableTorchFunction():
+        with self.suspended():
             builder().location = self.host.location()
             yield
 
@@ -112,7 +112,7 @@ class Tracer:
             if tensor._block.graph is not self.graph:
                 raise Unsupported("a tensor is left over from an earlier capture")
             return tensor._view
-        with self.host.paused(), self.suspended():
+        with self.suspended():
             return self.inputs.view_of(tensor)
 
     def value_of(self, item: Any) -> Value:
@@ -162,8 +162,7 @@ class Tracer:
 
     def external_number(self, source: Source, value: float, dynamic: bool = False) -> Any:
         """`value`, guarded; or a backed number, if it is `dynamic` or has been seen to change."""
-        with self.host.paused():
-            return self.numbers.external(source, value, dynamic)
+        return self.numbers.external(source, value, dynamic)
 
     def runtime_number(self, kind: type, code: str) -> Any:
         """A number that `code` gives anew in each call. Nothing about it is guarded."""

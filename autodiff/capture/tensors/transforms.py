@@ -27,7 +27,7 @@ class _Level:
 
     def __init__(self, tracer: Tracer, primals: Any) -> None:
         self.tracer, self.recording = tracer, torch.is_grad_enabled()
-        leaves, self.structure = tree_flatten(primals)
+        leaves, self.structure = tree_flatten(tracer.host.expose(primals))
         with tracer.working():
             self.start: Node = builder().before.previous
             self.targets = [self._target(leaf) for leaf in leaves]
@@ -45,8 +45,9 @@ class _Level:
         return ops.clone(value) if value.type.requires_grad else new_leaf(self.tracer, value)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        host = self.tracer.host
         with torch.enable_grad():
-            result = self.tracer.host.call(function, *args, **kwargs)
+            result = host.expose(host.call(function, *args, **kwargs))
         if self.tracer.written_since(self.mark):
             raise RuntimeError("a differentiated function writes to a tensor that it did not make")
         with self.tracer.working():
@@ -136,7 +137,8 @@ def vjp(tracer: Tracer, func: Any, *primals: Any, has_aux: bool = False) -> tupl
     values = [tracer.value_of(x) for x in outputs]
 
     def pullback(cotangents: Any, retain_graph: bool = True, create_graph: Any = None) -> Any:
-        seeds = [tracer.value_of(leaf) for leaf in flatten_like(cotangents, structure)]
+        leaves = flatten_like(tracer.host.expose(cotangents), structure)
+        seeds = [tracer.value_of(leaf) for leaf in leaves]
         with tracer.working():
             for seed, value in zip(seeds, values, strict=True):
                 for have, want in zip(
