@@ -111,7 +111,7 @@ class _Flags:
 
     def _loop(self, loop: Loop) -> None:
         carried = zip(loop.carried, loop.initials, loop.updated, loop.finals, strict=True)
-        updates = []
+        updates: list[tuple[int, Flag, Value]] = []
         for value, initial, updated, final in list(carried):
             if self.is_doubtful(value):
                 self.flags[value], self.flags[final], at = _carry(loop, self.of(initial))

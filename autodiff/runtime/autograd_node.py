@@ -69,7 +69,7 @@ def record(f: Run, nodes: Sequence[AutogradNode], real_outputs: int, plain: Run)
         if _autocast_enabled():
             return _without_autocast(run, *inputs)
         # The first node runs `f`, and leaves the inputs and outputs in this list.
-        call = [first, f, inputs]
+        call: list[Any] = [first, f, inputs]
         _apply(call, *pick_edges(inputs))
         values = call[2]
         for node in others:

@@ -26,6 +26,12 @@ from tests.gradients.support import (
 )
 
 
+@pytest.fixture(autouse=True)
+def interpreted(monkeypatch):
+    """Each test builds many graphs, and is not about their kernels."""
+    monkeypatch.setenv("AUTODIFF_KERNELS", "0")
+
+
 def count():
     return ScalarType(torch.int64, Symbol("n").size)
 
