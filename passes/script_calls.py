@@ -67,7 +67,7 @@ _WITHOUT_A_FUNCTION: dict[str, Callable[..., Any]] = {
 def _decomposition(call: TorchCall) -> Callable[..., Any] | None:
     """For a call that writes to its first argument, it gives that argument's new value."""
     if inspect.isfunction(call.function):
-        paths = [f"F.{call.name}"]
+        paths = [f"{'F' if '.nn.' in call.function.__module__ else 'torch'}.{call.name}"]
     elif call.name in _RENAMED:
         paths = [_RENAMED[call.name]]
     elif call.name in _WITHOUT_A_FUNCTION:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from autodiff.inspection.labels import type_label
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.ops.registry import CONSTANT
@@ -53,7 +54,7 @@ def run(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
 
 
 def _describe(at: int, value: Value) -> str:
-    return f"input {at}{f' (%{value.name})' if value.name else ''} as {value.type}"
+    return f"input {at}{f' (%{value.name})' if value.name else ''} as {type_label(value.type)}"
 
 
 def _is_instance(item: Any, kind: Type) -> bool:
@@ -67,8 +68,9 @@ def _is_instance(item: Any, kind: Type) -> bool:
 
 
 def _converted(item: Any, kind: Type) -> Any:
-    is_number = isinstance(kind, ScalarType) and item is not None
-    return _NUMBERS[kind.dtype][0](item) if is_number else item  # type: ignore[union-attr]
+    if isinstance(kind, ScalarType) and item is not None:
+        return _NUMBERS[kind.dtype][0](item)
+    return item
 
 
 def _check_symbols(graph: Graph) -> None:
@@ -101,11 +103,10 @@ def _check_sizes(values: Sequence[Value], inputs: Sequence[Any]) -> None:
         if item is None or not isinstance(value.type, (TensorType, ScalarType)):
             continue
         declared = [frame.size(size) for size in sizes_in(value.type)]
+        given, actual, fits = str(item), [item], True
         if isinstance(item, torch.Tensor):
-            given, actual = str(type_of(item.detach()).with_requires_grad(True)), item.shape
+            given, actual = type_label(type_of(item)), list(item.shape)
             fits = item.dtype == value.dtype and item.dim() == value.rank
-        else:
-            given, actual, fits = str(item), (item,), True
         pairs = zip(declared, actual, strict=False)
         if not fits or any(isinstance(size, int) and size != length for size, length in pairs):
             symbols = ", ".join(f"{symbol} is {size}" for symbol, size in frame.symbols.items())

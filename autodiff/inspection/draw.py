@@ -37,4 +37,4 @@ def _show_in_notebook(subject: Graph | Gradient, *args: Any, **options: Any) -> 
 
 # Set from here, since the IR imports nothing that draws.
 for _kind in (Graph, Gradient):
-    _kind._repr_mimebundle_ = _show_in_notebook  # type: ignore[attr-defined]
+    _kind._repr_mimebundle_ = _show_in_notebook  # type: ignore[union-attr]

@@ -9,7 +9,7 @@ from autodiff.inspection.labels import byte_count, op_name, type_label
 from autodiff.inspection.report import Direction, Kernel, LoopReport, Report, SavedTensor
 from autodiff.ir import ops
 from autodiff.ir.errors import Location
-from autodiff.ir.graph import Graph, Node
+from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.ops.registry import CONSTANT, PRODUCT, VIEW
 from autodiff.ir.types import TensorType, map_sizes
 from autodiff.kernels.support import has_native_form, kernels_enabled, runs_natively
@@ -79,11 +79,12 @@ def _kernel(group: Node) -> Kernel:
     assert group.subgraph is not None
     nodes = [node for node in group.subgraph.walk() if node.op is not CONSTANT]
     location = next((node.location for node in nodes if node.location), group.location)
-    in_loop, owner = False, group.block and group.block.node
-    while owner is not None:
-        in_loop |= owner.op is ops.loop
-        owner = owner.block and owner.block.node
-    return Kernel(tuple(map(op_name, nodes)), location, in_loop)
+    return Kernel(tuple(map(op_name, nodes)), location, _is_in_loop(group))
+
+
+def _is_in_loop(node: Node) -> bool:
+    owner = None if node.block is None else node.block.node
+    return owner is not None and (owner.op is ops.loop or _is_in_loop(owner))
 
 
 def _saved(gradient: Gradient, input_values: Sequence[Any]) -> list[SavedTensor]:
@@ -102,13 +103,13 @@ def _saved(gradient: Gradient, input_values: Sequence[Any]) -> list[SavedTensor]
                     type_label(kind),
                     count if isinstance(count, int) else None,
                     value.node is None,
-                    source and source.location,
+                    source.location if source else None,
                 )
             )
     return saved
 
 
-def _source(value: Any) -> Node | None:
+def _source(value: Value) -> Node | None:
     """The node that computes a value, inside whichever kernel or loop."""
     node = value.node
     if node is None:
@@ -125,7 +126,7 @@ def _loop(loop: CapturedLoop, nodes: Sequence[Node]) -> LoopReport:
         return LoopReport(file, line, rolled=False, native=False, reason=loop.reason)
     own = (node for node in nodes if node.op is ops.loop and node.location == loop.location)
     stepped = next((node for node in own if not runs_natively(node)), None)
-    reason = stepped and _why_not_native(stepped)
+    reason = _why_not_native(stepped) if stepped else None
     return LoopReport(file, line, rolled=True, native=stepped is None, reason=reason)
 
 

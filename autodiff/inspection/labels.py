@@ -11,6 +11,7 @@ from autodiff.ir.sizes import UNKNOWN, Size
 from autodiff.ir.types import AnyTensorType, TensorType, Type
 
 _LONGEST = 36
+_SHOWN_BY_THE_TYPE = ("size", "dtype", "device")
 
 
 def shorten(text: str, limit: int = _LONGEST) -> str:
@@ -23,8 +24,9 @@ def op_name(node: Node) -> str:
 
 def type_label(kind: Type) -> str:
     """Without `requires_grad`, which would double the length of most labels."""
-    is_tensor = isinstance(kind, (TensorType, AnyTensorType))
-    return format_type(kind.with_requires_grad(True) if is_tensor else kind)  # type: ignore[union-attr]
+    if isinstance(kind, (TensorType, AnyTensorType)):
+        kind = kind.with_requires_grad(True)
+    return format_type(kind)
 
 
 def constant_label(value: Value) -> str:
@@ -44,7 +46,6 @@ def node_label(node: Node) -> list[str]:
         if type(item) is not type(parameter.default) or item != parameter.default:
             break
         shown.pop()
-    # The edge out of the node shows these.
     parameters = dict(enumerate(node.op.parameters))
     shown = [
         text
@@ -58,9 +59,6 @@ def node_label(node: Node) -> list[str]:
         if isinstance(item, (int, float, str))
     ]
     return [op_name(node) + arguments.replace("torch.", ""), *attributes]
-
-
-_SHOWN_BY_THE_TYPE = ("size", "dtype", "device")
 
 
 def byte_count(kind: Type) -> Size:

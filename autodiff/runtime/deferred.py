@@ -18,7 +18,7 @@ from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import CONSTANT
 from autodiff.ir.ops.script import script_op
-from autodiff.ir.types import is_differentiable, type_of
+from autodiff.ir.types import TensorType, is_differentiable
 from autodiff.passes.dce import eliminate_dead_code
 from autodiff.runtime.interpreter import Interpreter
 from autodiff.runtime.recorder import Recorder, map_tensors, tensors_in
@@ -35,10 +35,10 @@ def _run(seed: int, *inputs: Any, Subgraph: Graph, order: int) -> list[Any]:
             return _run_recorded(Subgraph, seed, inputs, [None] * len(inputs))[0]
         record = Graph()
         variables = [
-            record.block.add_parameter(type_of(item.detach()).with_requires_grad(True))  # type: ignore[union-attr]
-            if _is_variable(item)
+            record.block.add_parameter(TensorType(tuple(x.shape), x.dtype, x.device, True))
+            if _is_variable(x)
             else None
-            for item in inputs
+            for x in inputs
         ]
         with Builder(record.block) as here:
             gradients = _emit(Subgraph, order, seed, inputs, variables)

@@ -89,7 +89,7 @@ class Recorder:
         produced = list(tensors_in(result))
         if old_base is not None and result is target:
             (new,) = _emit(node, op, run, values, produced)
-            self._write(result, old_base, new)
+            self._write(produced[0], old_base, new)
         elif any(map(self._is_new, produced)):
             for tensor, value in zip(produced, _emit(node, op, run, values, produced), strict=True):
                 if self._is_new(tensor):

@@ -47,6 +47,11 @@ def _returning_list(change: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _on_lists_too(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """A constant list, or a tensor's sizes, is a tuple at run time."""
+    return lambda x, y: function(*(list(each) if type(each) is tuple else each for each in (x, y)))
+
+
 def _aten(functions: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
     return {f"aten::{name}": function for name, function in functions.items()}
 
@@ -59,7 +64,8 @@ _MATH = (
 ON_NUMBERS: dict[str, Callable[..., Any]] = _aten(
     {
         **{name: getattr(math, name) for name in _MATH.split()},
-        **{name: getattr(operator, name) for name in "add sub mul neg eq ne lt le gt ge".split()},
+        **{name: getattr(operator, name) for name in "sub mul neg lt le gt ge".split()},
+        **{name: _on_lists_too(getattr(operator, name)) for name in ("add", "eq", "ne")},
         **{f"__{name}__": getattr(operator, f"__{name}__") for name in ("and", "or", "xor")},
         "__lshift__": operator.lshift,
         "__rshift__": operator.rshift,
@@ -105,6 +111,7 @@ ON_ANYTHING: dict[str, Callable[..., Any]] = _aten(
         "is_floating_point": lambda x: x.is_floating_point(),
         "item": lambda x: x.item(),
         "len": len,
+        "str": lambda x: str(x),
         "numel": lambda x: x.numel(),
         "size": lambda x, dim=None: list(x.shape) if dim is None else x.size(dim),
         "warn": lambda message, level=None: None,
@@ -114,6 +121,7 @@ ON_ANYTHING: dict[str, Callable[..., Any]] = _aten(
     "prim::TupleConstruct": lambda *items: items,
     "prim::TupleIndex": operator.getitem,
     "prim::TupleUnpack": lambda items: items,
+    "prim::data": lambda x: x.detach(),
     "prim::device": lambda x: x.device,
     "prim::dtype": lambda x: x.dtype,
     "prim::is_cuda": lambda x: x.is_cuda,

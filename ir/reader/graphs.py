@@ -191,7 +191,8 @@ def _by_name(settings: Syntax) -> dict[Token, Any]:
 
 def _without_tuples(results: list[Value], where: Token) -> list[Value]:
     """TorchScript returns several values as one tuple. Here they are the graph's outputs."""
-    flat, pending = [], results[::-1]
+    flat: list[Value] = []
+    pending = results[::-1]
     for _ in range(len(results) + _MOST_UNPACKED + 1):
         if not pending:
             return flat

@@ -56,6 +56,8 @@ class ItemReader:
         items = [self.read(part, depth + 1) for part in parts]
         if syntax.data == "list":
             return tuple(items)
+        if syntax.data == "group":
+            return items[0]
         if syntax.data == "call":
             return _call(head, items)
         if type(items[0]) not in (int, float, Expr):
@@ -85,6 +87,8 @@ class ItemReader:
             return _number(token)
         if token.type == "STRING":
             return _string(token)
+        if token.type == "TORCH_EMPTY_LIST":
+            return ()
         if token.type == "STAR":
             return UNKNOWN
         if token.type == "UNSTORED":

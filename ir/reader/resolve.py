@@ -147,4 +147,5 @@ def pin_order(graph: Graph) -> None:
 
 @functools.cache
 def _pinned(op: Op) -> ScriptOp:
-    return script_op(op.kind, op.eager, op.returns_many, pure=False, core=op)
+    eager = ON_ANYTHING[op.kind] if op is ops.size else op.eager  # Its list may be changed.
+    return script_op(op.kind, eager, op.returns_many, pure=False, core=op)

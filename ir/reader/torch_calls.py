@@ -105,7 +105,7 @@ def overloads(name: str) -> Iterator[Any]:
     """The tensor operators called `aten::<name>`. None of them has an effect outside tensors."""
     if _FORBIDDEN.fullmatch(name) or not _is_public(name):
         return
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     for variant in packet.overloads() if hasattr(packet, "overloads") else ():
         overload = getattr(packet, variant)
         has_out = any(argument.is_out for argument in overload._schema.arguments)
@@ -145,13 +145,13 @@ def _fits(schema: Any, inputs: Sequence[Value], outputs: Sequence[Type | None]) 
 
 
 def functional_op(kind: str, inputs: Sequence[Value]) -> ScriptOp | None:
-    """The op for a `prim::CallFunction` of a function in `torch.nn.functional`.
+    """The op for a `prim::CallFunction` of a function that torch writes in Python.
 
     TorchScript prints only the function's name, and passes every argument, defaults included.
     """
     name = inputs[0].literal if inputs else None
-    function = vars(torch.nn.functional).get(name) if isinstance(name, str) else None
-    if not inspect.isfunction(function) or function.__module__ != "torch.nn.functional":
+    function = _python_function(name) if isinstance(name, str) else None
+    if function is None:
         return None
     parameters = [
         _Parameter(p.name, NO_DEFAULT if p.default is p.empty else p.default, False)
@@ -164,6 +164,14 @@ def functional_op(kind: str, inputs: Sequence[Value]) -> ScriptOp | None:
     mutates = bool(keywords.get("inplace")) or keywords.get("max_norm") is not None
     draws = bool(re.search("dropout|rrelu|gumbel|fractional|attention", call.name))
     return _call_op(kind, call, inputs, False, mutates, draws)
+
+
+def _python_function(name: str) -> Callable[..., Any] | None:
+    for module in torch.nn.functional, torch.functional:
+        function = vars(module).get(name)
+        if inspect.isfunction(function) and function.__module__ == module.__name__:
+            return function
+    return None
 
 
 def _call_op(

@@ -172,7 +172,16 @@ def growing(x, w, steps: int):
     return x
 
 
-LOOPS = [recurrence, carried, halving, branching, filling, growing]
+def size_lists(x, w, steps: int):
+    pair, sizes = (2, 6), list(x.size())
+    if sizes == [3, 4]:
+        sizes[0] = 1
+    rows = [row * steps for row in w.unbind(0)]
+    pooled = torch.max_pool2d(w.view([1] + list(w.shape)), [2, 2])  # noqa: RUF005
+    return x.view(pair).sin(), (rows[-1] + rows.pop(0)).view(sizes), pooled, torch.norm(x, dim=1)
+
+
+LOOPS = [recurrence, carried, halving, branching, filling, growing, size_lists]
 
 
 @pytest.mark.parametrize("typed", [False, True])
