@@ -15,6 +15,7 @@ from autodiff.ir.ops.composites import widen
 from autodiff.ir.ops.rules import same_device, same_dtype
 from autodiff.ir.sizes import hint_of, product
 from autodiff.ir.types import CPU
+from autodiff.passes.decompose.integers import settled
 from autodiff.passes.decompose.joining import repeat_interleave
 from autodiff.passes.decompose.random import dropout
 from autodiff.passes.decompose.table import Layout, decomposes
@@ -102,6 +103,7 @@ def scaled_dot_product_attention(
     bias = None if attn_mask is None else _as_bias(attn_mask, query)
     scores = (*query.sizes[:-1], key.sizes[-2])
     large = (hint_of(product(scores)) or 0) >= _FUSED_FROM
+    dropout_p = settled(dropout_p) if large else dropout_p
     if large and _fits_kernel(query, key, value, attn_mask, dropout_p):
         if bias is not None:
             bias = ops.reshape(bias, (1,) * (4 - bias.rank) + bias.sizes)

@@ -22,6 +22,7 @@ from autodiff.passes.decompose.integers import (
     assert_nonnegative,
     lift,
     lower,
+    settled,
 )
 from autodiff.passes.decompose.operands import require_fits
 from autodiff.passes.decompose.table import decomposes
@@ -139,7 +140,7 @@ def arange(*bounds: Any, start: Any = None, end: Any = None, step: Any = 1, **op
     if len(bounds) == 1 and end is None:
         bounds = 0, *bounds
     bounds += (0 if start is None else start, end, step)[len(bounds) :]
-    start, end, step = (ops.item(x) if is_tensor_value(x) else x for x in bounds)
+    start, end, step = (ops.item(x) if is_tensor_value(x) else settled(x) for x in bounds)
     natural = _natural_dtype(start, end, step, 0)
     if natural is not None:
         step, first = as_int(step), lift(start)

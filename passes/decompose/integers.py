@@ -29,7 +29,7 @@ from autodiff.ir.sizes import (
     symbols_of,
     terms_of,
 )
-from autodiff.ir.types import TensorType, wrap_dim
+from autodiff.ir.types import FLOAT, TensorType, wrap_dim
 from autodiff.passes.decompose.table import concrete
 
 
@@ -117,6 +117,16 @@ def as_size(item: Any) -> Size:
 def as_int(item: Any) -> int:
     """For an argument that decides which nodes are emitted."""
     return operator.index(concrete(item))
+
+
+def settled(number: Any) -> Any:
+    """A number that the caller passed, as a guarded constant; any other as it is."""
+    passed = (
+        isinstance(number, Value)
+        and number.node is None
+        and number.block is number.block.graph.block
+    )
+    return concrete(number) if passed and number.type == FLOAT else number
 
 
 def listed(items: Any) -> list[Any]:

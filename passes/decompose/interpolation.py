@@ -23,6 +23,7 @@ from autodiff.passes.decompose.joining import repeat_along
 from autodiff.passes.decompose.pools import adaptive_average
 from autodiff.passes.decompose.table import concrete, decomposes
 
+_EXACT_NUMERATORS = 1 << 16
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
@@ -93,7 +94,9 @@ def _axes(x: Value, size: Any, scale_factor: Any, recompute: bool | None) -> lis
         old = x.sizes[dim]
         if size is None:
             factor = float(concrete(item))
-            new = old * int(factor) if factor.is_integer() else math.floor(as_int(old) * factor)
+            top, bottom = factor.as_integer_ratio()
+            exact = top < _EXACT_NUMERATORS  # Then torch's product of floats is not rounded.
+            new = old * top // bottom if exact else math.floor(as_int(old) * factor)
             axes.append(_Axis(dim, old, new, None if recompute else factor))
         else:
             axes.append(_Axis(dim, old, as_size(item), None))

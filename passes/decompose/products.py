@@ -11,6 +11,7 @@ from autodiff.ir import ops, terms
 from autodiff.ir.builder import facts
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
+from autodiff.ir.ops.composites import common_dtype
 from autodiff.ir.ops.rules import broadcast, same_device, same_dtype
 from autodiff.ir.sizes import hint_of
 from autodiff.passes.decompose.integers import as_dim
@@ -129,7 +130,7 @@ def cross_along(input: Value, other: Value, dim: int | None = None) -> Any:
 def _add_scaled(input: Value, product: Value, beta: Any, alpha: Any) -> Any:
     """`beta * input + alpha * product`. With a `beta` of zero, NaNs in `input` are ignored."""
     same_device(input.type, product.type)
-    whole = all(isinstance(factor, int) for factor in (beta, alpha))
+    whole = not common_dtype(beta, alpha).is_floating_point
     if not (same_dtype(input.type, product.type).is_floating_point or whole) or alpha == 0:
         return NotImplemented
     ops.expand(input, product.sizes)

@@ -179,9 +179,9 @@ def cauchy_(input: Value, median: Any = 0.0, sigma: Any = 1.0) -> Value:
 
 
 @_draws("Tensor.geometric_")
-def geometric_(input: Value, p: float) -> Value:
-    require(0 < p < 1, "the probability is not strictly between 0 and 1")
-    return _contents((_exponential(input.type) / -math.log1p(-p)).ceil(), input)
+def geometric_(input: Value, p: Any) -> Value:
+    require((p > 0) & (p < 1), "the probability is not strictly between 0 and 1")
+    return _contents((_exponential(input.type) / -ops.log1p(-p)).ceil(), input)
 
 
 @_draws("Tensor.bernoulli_")

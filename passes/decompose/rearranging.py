@@ -22,6 +22,7 @@ from autodiff.passes.decompose.integers import (
     lift,
     listed,
     lower,
+    settled,
 )
 from autodiff.passes.decompose.operands import require, require_fits
 from autodiff.passes.decompose.table import Layout, decomposes
@@ -110,7 +111,7 @@ def pad(input: Value, pad: Sequence[Any], mode: str = "constant", value: Any = N
     count = len(amounts) // 2
     require(len(amounts) == 2 * count <= 2 * input.rank, f"{list(amounts)} cannot pad {input.type}")
     if mode != "constant":
-        known = mode in ("reflect", "replicate", "circular") and value in (None, 0)
+        known = mode in ("reflect", "replicate", "circular") and settled(value) in (None, 0)
         if not known or input.rank - count not in (1, 2) or not 1 <= count <= 3:
             return NotImplemented
     require_fits(value, input.dtype)

@@ -1,0 +1,18 @@
+"""What the tests of whole functions share."""
+
+import torch
+
+from tests.oracle import assert_like_eager
+
+
+def leaf(*sizes):
+    return torch.randn(sizes, dtype=torch.float64, requires_grad=True)
+
+
+def assert_compiles_like_eager(fn, *args, order=2):
+    """With our own gradient for every op."""
+    assert not assert_like_eager(fn, args, order=order).explain(*args).foreign_ops
+
+
+def kinds(graph):
+    return [node.kind for node in graph.walk()]
