@@ -1,22 +1,39 @@
-"""Which nodes of a fused graph have a native form."""
+"""Which nodes of a fused graph have a native form, and on which device."""
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import os
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from autodiff.ir import ops
-from autodiff.ir.graph import Node
+from autodiff.ir.graph import Node, Value
+from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import CONSTANT
 from autodiff.ir.types import CPU, TensorType
 from autodiff.passes.fusion.fuse import has_kernel_types, is_free
 
 _STRUCTURE = (ops.fusion_group, ops.loop, ops.if_, ops.overwrite, ops.overwrite_at)
+_ATOMIC_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 def kernels_enabled() -> bool:
     return os.environ.get("AUTODIFF_KERNELS") != "0"
+
+
+def uses_triton(device: torch.device) -> bool:
+    """`AUTODIFF_KERNELS=triton` sends CPU tensors down the CUDA path, to test it with no GPU."""
+    if device == CPU:
+        return os.environ.get("AUTODIFF_KERNELS") == "triton"
+    return device.type == "cuda" and torch.version.hip is None and _has_triton()
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
 
 
 def device_of(node: Node) -> torch.device:
@@ -30,12 +47,60 @@ def has_native_form(node: Node) -> bool:
     if node.op is CONSTANT or is_free(node):
         return has_kernel_types(node)
     if node.op in (ops.mm, ops.bmm):
-        return has_kernel_types(node) and node.output.dtype in (torch.float32, torch.float64)
+        dtype = node.output.dtype
+        usual = dtype in (torch.float32, torch.float64)
+        on_gpu = dtype.is_floating_point and uses_triton(node.output.device)
+        return has_kernel_types(node) and (usual or on_gpu)
     if node.op not in _STRUCTURE or not has_kernel_types(node):
         return False
     return all(has_native_form(inner) for block in node.blocks for inner in block.nodes)
 
 
+def native_device(node: Node) -> torch.device | None:
+    """The device whose generated code can run the node, if there is one."""
+    if not has_native_form(node):
+        return None
+    device = device_of(node)
+    if uses_triton(device):
+        return device if _suits_triton(node, device) else None
+    return CPU if device == CPU else None
+
+
 def runs_natively(node: Node) -> bool:
     """Whether the node, a loop for one, runs with no Python inside it."""
-    return kernels_enabled() and device_of(node) == CPU and has_native_form(node)
+    return kernels_enabled() and native_device(node) is not None
+
+
+def are_on(device: torch.device, values: Iterable[Value]) -> bool:
+    """Numbers are on the CPU."""
+    return all(getattr(value.type, "device", CPU) == device for value in values)
+
+
+def nodes_within(node: Node) -> Iterator[Node]:
+    """The node, and those in its blocks or its subgraph."""
+    yield node
+    for block in node.blocks if node.subgraph is None else [node.subgraph.block]:
+        for inner in block.nodes:
+            yield from nodes_within(inner)
+
+
+def adds_at_indices(node: Node) -> bool:
+    return node.op is ops.scatter_add or (
+        node.op is ops.overwrite_at and node.attributes["accumulate"]
+    )
+
+
+def _suits_triton(node: Node, device: torch.device) -> bool:
+    """The host must never wait for a kernel: not for a result, nor to raise an error."""
+    if node.op is ops.if_ or (node.op is ops.loop and not Loop(node).is_counted):
+        return False  # The host knows the conditions, and launches only what runs.
+    if not are_on(device, (value for value in node.outputs if value.uses)):
+        return False
+    for inner in nodes_within(node):
+        if inner.op is ops.assert_ and not are_on(device, inner.inputs):
+            return False
+        if adds_at_indices(inner) and inner.output.dtype not in _ATOMIC_DTYPES:
+            return False
+        if not inner.blocks and device_of(inner) not in (device, CPU):
+            return False
+    return True

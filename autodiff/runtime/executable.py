@@ -12,7 +12,7 @@ from autodiff.ir import ops
 from autodiff.ir.graph import Block, Graph, Node
 from autodiff.ir.ops.registry import CONSTANT
 from autodiff.ir.types import CPU, ScalarType, TensorType
-from autodiff.kernels.support import device_of, has_native_form, kernels_enabled
+from autodiff.kernels.support import are_on, device_of, kernels_enabled, native_device, uses_triton
 from autodiff.passes import stages
 from autodiff.passes.dce import eliminate_dead_code
 from autodiff.passes.fusion.fuse import fuse, has_kernel_types, is_free
@@ -51,28 +51,38 @@ class Executable:
             return _interpreted(self.graph, self._orders)
         graph = self.graph
         nodes = [node for node in graph.nodes if node.op is not CONSTANT]
-        devices = {_native_device(node) for node in nodes}
-        if len(devices) == 1 and None not in devices and _has_plain_signature(graph):
-            return _native(graph, self._orders, self.name, devices.pop())
+        device = _only_device(nodes)
+        if device is not None and _has_plain_signature(graph, device):
+            return _native(graph, self._orders, self.name, device)
         graph = graph.copy()
         _gather_native_calls(graph.block, self._orders, self.name)
         return _interpreted(graph, self._orders)
 
 
-def _has_plain_signature(graph: Graph) -> bool:
+def _only_device(nodes: list[Node]) -> torch.device | None:
+    """Views and arithmetic on numbers can go wherever their readers are."""
+    deciding = [node for node in nodes if not is_free(node)] or nodes
+    devices = set(map(native_device, deciding))
+    return devices.pop() if len(devices) == 1 else None
+
+
+def _has_plain_signature(graph: Graph, device: torch.device) -> bool:
     values = *graph.inputs, *graph.outputs
     plain = all(isinstance(value.type, (TensorType, ScalarType)) for value in values)
-    return plain and has_kernel_types(graph.block.end) and all(v.device == CPU for v in values)
+    if not plain or not has_kernel_types(graph.block.end):
+        return False
+    return are_on(device, graph.outputs) and all(v.device in (device, CPU) for v in graph.inputs)
 
 
-def _native_device(node: Node) -> torch.device | None:
-    return CPU if device_of(node) == CPU and has_native_form(node) else None
+def _native(graph: Graph, orders: Sequence[Order], name: str, device: torch.device) -> Runner:
+    fallback = _interpreted(graph, orders)
+    if uses_triton(device):
+        from autodiff.runtime.cuda import TritonFunction
 
-
-def _native(graph: Graph, orders: Sequence[Order], name: str, device: Any) -> Runner:
+        return TritonFunction(graph, orders, name, fallback, device).run
     from autodiff.runtime.native import NativeFunction  # It loads LLVM.
 
-    return NativeFunction(graph, orders, name, _interpreted(graph, orders)).run
+    return NativeFunction(graph, orders, name, fallback).run
 
 
 def _gather_native_calls(block: Block, orders: Sequence[Order] | None, name: str) -> None:
@@ -83,7 +93,7 @@ def _gather_native_calls(block: Block, orders: Sequence[Order] | None, name: str
         writes_operand = node.op in (ops.overwrite, ops.overwrite_at) or (
             ("updates" if node.op is ops.if_ else "reuses") in node.attributes
         )
-        return None if writes_operand else _native_device(node)
+        return None if writes_operand else native_device(node)
 
     for node in block.nodes:
         for inner in node.blocks if label(node) is None else ():

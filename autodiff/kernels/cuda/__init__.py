@@ -1,0 +1,1 @@
+"""Kernel descriptions as Triton kernels. Only `library`, `compiler` and `simulator` load Triton."""

@@ -1,0 +1,170 @@
+"""How a statement's points are shared among programs, and cut into blocks within a program."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from attrs import define, evolve
+
+from autodiff.ir.sizes import Size, contiguous_strides, product, split_linear
+from autodiff.kernels.cuda.arithmetic import folding_dtype
+from autodiff.kernels.description import (
+    Access,
+    Axis,
+    Buffer,
+    Nest,
+    Product,
+    Store,
+    cast,
+    estimate,
+    free_symbols,
+    load,
+    own_reads,
+    own_writes,
+    scalar,
+)
+from autodiff.kernels.rows import instructions
+
+BLOCK = 1024  # Points that a program holds at once.
+ENOUGH_PROGRAMS = 256  # To keep a large GPU busy.
+WARP = 32
+ALIGNMENT = 16  # Triton makes wide loads where addresses and sizes are multiples of this.
+DOT_SIDE = 16  # The least that `tl.dot` takes.
+_LONG_BODY = 400  # Instructions, above which a whole block would spill registers.
+_MOST_PROGRAMS = 1024  # Over which a reduction is spread.
+_SHORT_LOOP = 8  # Blocks in a row, below which a second launch costs more than it saves.
+
+
+class Share(NamedTuple):
+    """The program at position `part` of the grid takes `span` indices from `part * span`."""
+
+    part: Axis
+    span: Size
+
+
+@define
+class Tiling:
+    """`blocks` has a power of two for each axis, the axis that is adjacent in memory last."""
+
+    blocks: dict[Axis, int]
+    shares: dict[Axis, Share]
+
+    def length(self, axis: Axis) -> Size:
+        """The most indices that one program takes."""
+        return self.shares[axis].span if axis in self.shares else axis.extent
+
+    def loops_over(self, axis: Axis) -> bool:
+        length = self.length(axis)
+        return not isinstance(length, int) or length > self.blocks[axis]
+
+
+def power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def parts_of(extent: Size, span: int) -> Share:
+    return Share(Axis("part", (extent + span - 1) // span), span)
+
+
+def axes_of(statement: Nest | Product) -> tuple[Axis, ...]:
+    if isinstance(statement, Nest):
+        return statement.axes
+    return statement.batch, statement.row, statement.column, statement.inner
+
+
+def points(statement: Nest | Product) -> int:
+    return estimate(product(axis.extent for axis in axes_of(statement)))
+
+
+def folded_axes(nest: Nest, store: Store) -> list[Axis]:
+    if store.combine is None or store.accumulates:
+        return []
+    kept = free_symbols(store.target.offset)
+    return [axis for axis in nest.axes if axis not in kept]
+
+
+def least_stride(statement: Nest | Product, axis: Axis) -> float:
+    """Among the accesses that depend on the most axes, which are most of the traffic."""
+    offsets = [access.offset for access in (*own_reads(statement), *own_writes(statement))]
+    ranks = [len(free_symbols(offset).intersection(axes_of(statement))) for offset in offsets]
+    highest = max(ranks, default=0)
+    widest = (offset for offset, rank in zip(offsets, ranks, strict=True) if rank == highest)
+    strides = (abs(estimate(split_linear(offset, axis)[0])) for offset in widest)
+    return min(filter(None, strides), default=math.inf)
+
+
+def tile_nest(nest: Nest, shares: dict[Axis, Share], budget: int = BLOCK) -> Tiling:
+    """Blocks that first make memory accesses whole, and then keep reductions in registers."""
+    strides = {axis: least_stride(nest, axis) for axis in nest.axes}
+    nearest = sorted(reversed(nest.axes), key=strides.__getitem__)
+    tiling = Tiling(dict.fromkeys(reversed(nearest), 1), shares)
+    budget //= 4 if instructions(nest) > _LONG_BODY else 1
+
+    def widen(axis: Axis, most: int) -> None:
+        others = math.prod(tiling.blocks.values()) // tiling.blocks[axis]
+        whole = power_of_two(estimate(tiling.length(axis)))
+        tiling.blocks[axis] = min(most, whole, budget // others)
+
+    folded = {axis for store in nest.stores for axis in folded_axes(nest, store)}
+    for axis in nearest:
+        if strides[axis] == 1:
+            widen(axis, WARP)
+    for axis in sorted(nearest, key=lambda axis: axis not in folded):
+        widen(axis, budget)
+    return tiling
+
+
+def spread_nest(nest: Nest) -> Tiling:
+    """A grid for a nest that has a kernel to itself."""
+    tiling = tile_nest(nest, {})
+    folded = {axis for store in nest.stores for axis in folded_axes(nest, store)}
+    counts = {axis: -(-estimate(axis.extent) // block) for axis, block in tiling.blocks.items()}
+    programs = math.prod(count for axis, count in counts.items() if axis not in folded)
+    in_a_row = math.prod(counts[axis] for axis in folded)
+    for axis, block in tiling.blocks.items():
+        if axis not in folded and tiling.loops_over(axis):
+            tiling.shares[axis] = parts_of(axis.extent, block)
+        elif counts[axis] > 1 and programs < ENOUGH_PROGRAMS and in_a_row > _SHORT_LOOP:
+            each = max(-(-counts[axis] * programs // _MOST_PROGRAMS), 1 if block > 1 else 2)
+            tiling.shares[axis] = parts_of(axis.extent, block * each)
+            programs *= -(-counts[axis] // each)
+    return tiling
+
+
+def split_off_totals(nest: Nest, tiling: Tiling) -> tuple[Nest, list[Nest]]:
+    """Make each program store its own part of a reduction across programs, for later nests to
+    finish. Unlike atomic additions, that gives the same result in every run."""
+    stores = []
+    finishers: dict[tuple[Axis, ...], list[Store]] = {}
+    for store in nest.stores:
+        folded = folded_axes(nest, store)
+        parts = [tiling.shares[axis].part for axis in folded if axis in tiling.shares]
+        if parts:
+            axes = (*parts, *(axis for axis in tiling.blocks if axis not in folded))
+            extents = [axis.extent for axis in axes]
+            steps = zip(axes, contiguous_strides(extents), strict=True)
+            partials = Buffer(folding_dtype(store.value.dtype), product(extents))
+            place = Access(partials, sum(axis.size * stride for axis, stride in steps))
+            finishers.setdefault(axes, []).append(evolve(store, value=load(place)))
+            store = evolve(store, target=place)
+        stores.append(store)
+    return evolve(nest, stores=stores), [Nest(*pair) for pair in finishers.items()]
+
+
+def tile_product(item: Product, shares: dict[Axis, Share]) -> Tiling | None:
+    """Blocks for `tl.dot`; None if a program's share is too small for it, or is float64."""
+    tiling = Tiling(dict.fromkeys(axes_of(item), 1), shares)
+    for axis, most in ((item.row, 32), (item.column, 64), (item.inner, 32)):
+        length = estimate(tiling.length(axis))
+        if length < DOT_SIDE or item.result.buffer.dtype == torch.float64:
+            return None
+        tiling.blocks[axis] = min(power_of_two(length), most)
+    return tiling
+
+
+def product_as_nest(item: Product) -> Nest:
+    dtype = folding_dtype(item.result.buffer.dtype)
+    term = scalar("mul", dtype, cast(load(item.left), dtype), cast(load(item.right), dtype))
+    return Nest(axes_of(item), [Store(item.result, term, "add")])
