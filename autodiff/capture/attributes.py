@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules import module as module_globals
 
 from autodiff.capture import places
+from autodiff.capture.either import splits
 from autodiff.capture.guards import is_framework, is_library_file
 from autodiff.capture.places import MISSING
 from autodiff.capture.structure import ATOMS, Record, Sealed
@@ -25,6 +26,7 @@ _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _PLAIN = ATOMS | {tuple, list, dict, set, slice, torch.Size}
 
 
+@splits
 def get_attribute(capture: Capture, item: Any, name: str) -> Any:
     cls = type(item)
     if isinstance(item, Text):

@@ -1,4 +1,4 @@
-"""Branches on run-time conditions: both arms are run, and what they change meets in a `prim::If`."""
+"""Run-time branches: both arms are run, and what they change meets in a `prim::If`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from autodiff.ir.builder import Builder, builder
 from autodiff.ir.graph import Block, Value
 from autodiff.ir.symbols import symbols_defined
 from autodiff.ir.terms import filled
-from autodiff.ir.types import TensorType, symbols_in
+from autodiff.ir.types import BOOL, TensorType, symbols_in
 
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
@@ -110,7 +110,9 @@ class _Fork:
     def __init__(self, capture: Capture, condition: Any, variables: Variables | None) -> None:
         self.capture, self.tracer = capture, capture.tracer
         self.condition, self.variables = condition, variables
-        self.template = Template(capture)
+        # In a loop, types that differ by the index alone are better settled by peeling.
+        on_data = not capture.rolling or _depends_on_data(self.tracer.value_of(condition))
+        self.template, self.on_data = Template(capture, allows_either=on_data), on_data
         self._setters: list[Callable[[Any], None]] = []  # One for each root of the template.
 
     def run(self, *arms: Arm) -> Any:
@@ -175,7 +177,7 @@ class _Fork:
         if capture.rolling and not raised:
             if isinstance(error, (Mismatch, segments.Growing)) or getattr(error, "needs", ()):
                 return None
-            if not _depends_on_data(self.tracer.value_of(self.condition)):
+            if not self.on_data:
                 return None
         if isinstance(error, Unsupported) and not raised:
             return f"a branch that was not compiled is taken: {error.reason}"
@@ -279,7 +281,7 @@ class _Fork:
         return self.tracer.value_of(sample) if known is None else known
 
     def _watch(self, leaves: Any, built: Any, outcomes: list[Outcome], snapshot: Snapshot) -> None:
-        """What an arm hands on unchanged is now a copy, and stays right only until it is written."""
+        """What an arm hands on unchanged is now a copy, which is right only until it is written."""
         capture, template = self.capture, self.template
         touched = {key for outcome in outcomes for key, _ in outcome.changes.places}
         touched.update(*(outcome.changes.additions for outcome in outcomes))
@@ -302,7 +304,9 @@ class _Fork:
 def _depends_on_data(condition: Value) -> bool:
     pending, seen = [condition], set()
     for value in pending:
-        if isinstance(value.type, TensorType):
+        # A flag that a loop carries may have been set by data in an earlier step.
+        is_carried = value.owner is not None and value is not value.owner.parameters[0]
+        if isinstance(value.type, TensorType) or (is_carried and value.type == BOOL):
             return True
         if value.node is not None and value not in seen:
             seen.add(value)

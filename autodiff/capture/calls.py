@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.modules import module as module_globals
 
 from autodiff.capture import attributes, containers, natives, opaque, places
+from autodiff.capture.either import Either, both_ways
 from autodiff.capture.expressions import FRAME
 from autodiff.capture.guards import is_framework, is_library_file
 from autodiff.capture.models import MODELS
@@ -56,6 +57,8 @@ def call(capture: Capture, callee: Any, args: tuple[Any, ...], kwargs: dict[str,
     if cls in _NATIVE_METHODS and not isinstance(callee.__self__, (types.ModuleType, type)):
         if callee.__self__ is not None and (unbound := _unbound(callee)) is not None:
             return call(capture, unbound, (callee.__self__, *args), kwargs)
+    if cls is Either or (Either in map(type, args) and _looks_at_arguments(callee)):
+        return both_ways(capture, lambda f, *rest: call(capture, f, rest, kwargs), (callee, *args))
     if (model := MODELS.get(id(callee))) is not None:
         result = model(capture, *args, **kwargs)
         if result is not NotImplemented:
@@ -84,6 +87,15 @@ def call(capture: Capture, callee: Any, args: tuple[Any, ...], kwargs: dict[str,
     if isinstance(callee, type):
         return instantiate(capture, callee, *args, **kwargs)
     return natives.call_native(capture, callee, args, kwargs)
+
+
+def _looks_at_arguments(callee: Any) -> bool:
+    """Whether the callee is code that capture does not follow, and no mere store."""
+    if isinstance(callee, types.FunctionType):
+        return _belongs_to_tracer(callee, callee.__module__ or "")
+    if getattr(callee, "__name__", None) in ("append", "__setitem__", "__setattr__"):
+        return False
+    return not places.is_python_class(callee if isinstance(callee, type) else type(callee))
 
 
 def _is_member(function: Any, owner: Any) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from autodiff.capture import places, segments, text
+from autodiff.capture.either import Either
 from autodiff.capture.guards import GuardCode
 from autodiff.capture.iteration import Range
 from autodiff.capture.outside import Written
@@ -112,6 +113,9 @@ class Ending:
             return self._constant(item)
         if isinstance(item, Text):
             return f"{self._constant(text.render)}({self._code(item.parts)})"
+        if isinstance(item, Either):
+            first, second = self._code(item.first), self._code(item.second)
+            return f"({first} if {self._code(item.is_first)} else {second})"
         if isinstance(item, Range):
             return f"range(*{self._code((item.start, item.stop, item.step))})"
         if type(item) is tuple:

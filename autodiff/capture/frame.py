@@ -89,7 +89,7 @@ class Frame(Sealed):
         self.globals = function.__globals__
         self.call, self.attribute = capture.call, capture.attribute
         self.key, self.callback, self.fails = capture.key, capture.callback, capture.fails
-        self.format = capture.format
+        self.format, self.choose = capture.format, capture.choose
 
     # Variables of outer scopes, attributes and items.
 
@@ -171,9 +171,6 @@ class Frame(Sealed):
         return containers.as_dict(self.capture, source)
 
     # Conditional expressions.
-
-    def choose(self, condition: Any, then: Any, otherwise: Any) -> Any:
-        return branches.choose(self.capture, condition, then, otherwise)
 
     def short_circuit(self, is_and: bool, first: Any, *rest: Any) -> Any:
         if not rest:

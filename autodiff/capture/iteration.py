@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from autodiff.capture import places, segments
+from autodiff.capture.either import splits
 from autodiff.capture.expressions import Shape
 from autodiff.capture.segments import RUNS, has_runs
 from autodiff.capture.structure import Record, Sealed
@@ -148,9 +149,8 @@ def table_item(capture: Capture, items: list[Any], index: Any) -> Any:
 
 def iterate(capture: Capture, item: Any) -> Iterator[Any]:
     """`iter(item)`, with everything that it yields guarded."""
+    item = capture.concrete(item)
     cls = type(item)
-    if isinstance(item, Range):
-        return iter(item.concrete())
     if cls in (range, str, bytes, torch.Size) or isinstance(item, torch.Tensor):
         return iter(item)
     method = places.class_attribute(cls, "__iter__")
@@ -197,6 +197,7 @@ def _by_calls(step: Callable[[int], Any], end: type[Exception]) -> Iterator[Any]
         yield item
 
 
+@splits
 def unpack(capture: Capture, value: Any, shape: Shape) -> Any:
     """`value` in a form that Python can unpack to a target of this shape without reading more."""
     if not isinstance(shape, tuple):

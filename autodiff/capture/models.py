@@ -304,7 +304,7 @@ def _extreme(function: Any, beats: str) -> Model:
         best = items[0]
         for item in items[1:]:
             wins = operators.truth(capture, operators.binary(capture, beats, item, best))
-            best = capture.select(wins, item, best)
+            best = capture.choose(wins, lambda item=item: item, lambda best=best: best)
         return best
 
     return choose

@@ -166,7 +166,7 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 def call_without_source(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The function is traced as it runs: its loops unroll, and its branches must be on constants."""
+    """The function is traced as it runs: loops unroll, and branches must be on constants."""
     reach = Reach(capture)
     reach.visit((function, args, kwargs))
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from autodiff.capture import containers, iteration, opaque, places, text
+from autodiff.capture.either import splits
 from autodiff.capture.iteration import Range
 from autodiff.capture.places import MISSING
 from autodiff.capture.structure import ATOMS, is_same
@@ -38,6 +39,7 @@ def _overrides(item: Any, method: str) -> bool:
     return isinstance(member, types.FunctionType) and not _is_simple(item)
 
 
+@splits
 def binary(capture: Capture, kind: str, left: Any, right: Any) -> Any:
     if kind in ("Is", "IsNot"):
         same = identical(capture, left, right)
@@ -105,6 +107,7 @@ def _dispatch(capture: Capture, name: str, attempts: list[tuple[Any, str, Any]])
     raise TypeError(f"`{name}` is not supported for {type(left)} and {type(right)}")
 
 
+@splits
 def in_place(capture: Capture, kind: str, left: Any, right: Any) -> Any:
     method = f"__i{ARITHMETIC[kind]}__"
     if isinstance(left, torch.Tensor) and not _overrides(right, f"__r{ARITHMETIC[kind]}__"):
@@ -116,6 +119,7 @@ def in_place(capture: Capture, kind: str, left: Any, right: Any) -> Any:
     return binary(capture, kind, left, right)
 
 
+@splits
 def unary(capture: Capture, kind: str, operand: Any) -> Any:
     if kind == "Not":
         return negate(capture, truth(capture, operand))
@@ -159,6 +163,7 @@ def contains(capture: Capture, container: Any, item: Any) -> Any:
     )
 
 
+@splits
 def truth(capture: Capture, item: Any) -> Any:
     """A bool, or a symbolic one if it is only known at run time."""
     if type(item) in ATOMS:
@@ -175,6 +180,7 @@ def truth(capture: Capture, item: Any) -> Any:
     return bool(item)
 
 
+@splits
 def length(capture: Capture, item: Any) -> Any:
     if isinstance(item, torch.Tensor):
         return capture.tracer.length(item)
@@ -185,6 +191,7 @@ def length(capture: Capture, item: Any) -> Any:
     return capture.call_method(item, "__len__")
 
 
+@splits
 def get_item(capture: Capture, owner: Any, key: Any) -> Any:
     if isinstance(owner, torch.Tensor):
         return owner[capture.expose(key)]

@@ -1,4 +1,4 @@
-"""Objects that existed before the call: guards on what is read of them, a record of what is written.
+"""Objects older than the call: guards on what is read of them, and a record of what is written.
 
 Each such *external* object has a `Source`, the guard code that finds it again from the arguments
 or from a constant. Writes really happen during capture, and are undone when it ends.

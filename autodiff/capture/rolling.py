@@ -231,7 +231,7 @@ class Roller:
 
     def _learn_places(self, changes: Changes) -> bool:
         capture, known = self.capture, True
-        for key, entry in self.carried.items():
+        for entry in self.carried.values():
             new = places.get(entry.holder, entry.key)
             if entry.stride is not None:
                 expected = entry.samples[0] + entry.stride * self.index

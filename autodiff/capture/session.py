@@ -20,6 +20,7 @@ from autodiff.capture import (
     places,
     segments,
 )
+from autodiff.capture.either import Either
 from autodiff.capture.expressions import FRAME
 from autodiff.capture.frame import Frame
 from autodiff.capture.guards import GuardCode, is_library_file
@@ -139,6 +140,9 @@ class Capture(Sealed):
         return _STANDS_FOR.get(type(item), type(item))
 
     def concrete(self, item: Any) -> Any:
+        if isinstance(item, Either):
+            self.assume(self.negate(item.is_first), "a value is still what it started as")
+            return item.second
         return item.concrete() if isinstance(item, (Text, Range)) else item
 
     def key(self, item: Any) -> Any:
@@ -147,6 +151,8 @@ class Capture(Sealed):
             return item
         if isinstance(item, Number):
             return item.specialize()
+        if isinstance(item, (Either, Text)):
+            return self.key(self.concrete(item))
         if type(item) in (tuple, torch.Size):
             return type(item)([self.key(part) for part in segments.expand(self, item)])
         if isinstance(places.class_attribute(type(item), "__eq__"), types.FunctionType):
@@ -235,8 +241,8 @@ class Capture(Sealed):
     def negate(self, condition: Any) -> Any:
         return operators.negate(self, condition)
 
-    def select(self, condition: Any, first: Any, second: Any) -> Any:
-        return branches.choose(self, condition, lambda: first, lambda: second)
+    def choose(self, condition: Any, then: Any, otherwise: Any) -> Any:
+        return branches.choose(self, condition, then, otherwise)
 
     def fails(self, condition: Any, reason: str = "an assertion fails") -> bool:
         """Whether the condition is known to be false. If only the run can tell, it will check."""

@@ -5,6 +5,7 @@ import __future__
 
 import ast
 import dis
+import itertools
 import linecache
 import sys
 import warnings
@@ -34,7 +35,7 @@ def definition_of(code: CodeType) -> Definition | None:
 def class_name_of(code: CodeType) -> str | None:
     """The innermost class round the definition: it decides how private names are mangled."""
     parts = code.co_qualname.split(".")
-    for name, following in reversed(list(zip(parts, parts[1:], strict=False))):
+    for name, following in reversed(list(itertools.pairwise(parts))):
         if "<locals>" not in (name, following) and not name.startswith("<"):
             return name
     return None
@@ -130,7 +131,7 @@ def _same_code(fresh: CodeType, live: CodeType, tree: ast.AST) -> bool:
         return False
     if _bytes(fresh) == _bytes(live):
         return True
-    # Method calls compile differently on names that the module imports, and pytest rewrites asserts.
+    # Method calls on imported names compile differently, and pytest rewrites asserts.
     skipped: set[int] = set()
     if _has_rewritten_asserts(live):
         for node in ast.walk(tree):

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from autodiff.capture.either import Either
 from autodiff.capture.places import MISSING
-from autodiff.capture.structure import Form, Sealed, assemble, is_same, take_apart
+from autodiff.capture.structure import Form, Sealed, assemble, is_atom, is_same, take_apart
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 from autodiff.ir.types import BOOL, FLOAT, INT, TensorType
@@ -54,8 +55,8 @@ class Slot(NamedTuple):
 class Template(Sealed):
     """Nodes refer to earlier nodes by position, so that what is shared is built once."""
 
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
+    def __init__(self, capture: Capture, allows_either: bool = False) -> None:
+        self._capture, self._allows_either = capture, allows_either
         self.nodes: list[Fixed | Compound | int] = []  # An int is the position of a slot.
         self.slots: list[Slot] = []
         self.roots: list[int] = []
@@ -128,6 +129,11 @@ class Template(Sealed):
         if not present:
             return Fixed(MISSING)
         first = present[0]
+        if self._allows_either or Either in map(type, present):
+            if (cases := self._as_cases(path, samples)) is not None:
+                parts = zip(*cases, strict=True)
+                children = tuple(self._unify(path, column) for column in parts)
+                return Compound(Form(Either, attributes=("first", "second", "is_first")), children)
         alone = len(present) == 1 and not self._capture.outside.owns(first)
         varies = not all(is_same(first, other) for other in present[1:])
         if isinstance(first, torch.Tensor):
@@ -153,6 +159,40 @@ class Template(Sealed):
             for at, step in enumerate(_steps(form))
         ]
         return Compound(form, tuple(children))
+
+    def _as_cases(self, path: str, samples: tuple[Any, ...]) -> list[tuple[Any, Any, Any]] | None:
+        """Each sample as the fields of an `Either`, if they come in just two kinds."""
+        present = [sample for sample in samples if sample is not ANY]
+        if all(type(sample) is Either and sample is present[0] for sample in present):
+            return None
+        cases = [c for s in present for c in ((s.first, s.second) if type(s) is Either else (s,))]
+        kinds = {self._kind(case): case for case in cases}
+        if len(kinds) == 1 or any(case is MISSING for case in cases):
+            return None
+        if len(kinds) > 2:
+            raise Mismatch(path, *map(self.describe, list(kinds.values())[-2:]))
+        first = min(kinds)
+
+        def fields(sample: Any) -> tuple[Any, Any, Any]:
+            if type(sample) is Either:
+                return sample.first, sample.second, sample.is_first
+            if sample is ANY:
+                return ANY, ANY, ANY
+            return (sample, ANY, True) if self._kind(sample) == first else (ANY, sample, False)
+
+        return list(map(fields, samples))
+
+    def _kind(self, item: Any) -> tuple[int, str]:
+        """Equal for values that can be merged. What a variable usually starts as sorts first."""
+        kind = self._leaf_type(item)
+        if isinstance(kind, TensorType):
+            sizes = [self._capture.tracer.graph.facts.resolve(size) for size in kind.sizes]
+            return 3, f"{kind.dtype}{kind.device}{sizes}"
+        if kind is not None or is_atom(item):
+            return (1, str(kind)) if kind is not None else (0, repr(item))
+        parts = take_apart(item)
+        is_fixed = parts is None or isinstance(item, torch.nn.Module) or callable(item)
+        return 2, str(id(item) if is_fixed or parts is None else parts[0])
 
     def _parts(self, path: str, sample: Any, first: Any) -> tuple[Form, list[Any]]:
         parts = self._capture.take_apart(sample)

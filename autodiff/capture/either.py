@@ -1,0 +1,49 @@
+"""Values whose very type depends on a run-time branch, such as a sum that is still `0.0`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+
+from autodiff.capture.structure import Record
+from autodiff.capture.tensors.host import Unsupported
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+Operation = TypeVar("Operation", bound=Callable[..., Any])
+
+
+class Either(Record):
+    """An operation on it is done both ways, under a branch on `is_first`."""
+
+    def __init__(self, first: Any, second: Any, is_first: Any) -> None:
+        self.first, self.second, self.is_first = first, second, is_first
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Unsupported("a value's type depends on a run-time branch")
+
+    __bool__ = __eq__ = __hash__ = __repr__ = _refuse
+
+
+def both_ways(capture: Capture, operation: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """`operation(*args)` for each case of the first `Either` among the arguments."""
+    either = next(arg for arg in args if type(arg) is Either)
+
+    def case(value: Any) -> Callable[[], Any]:
+        return lambda: operation(*[value if arg is either else arg for arg in args])
+
+    return capture.choose(either.is_first, case(either.first), case(either.second))
+
+
+def splits(operation: Operation) -> Operation:
+    """Lets `operation(capture, *args)` take an `Either` as any argument."""
+
+    @functools.wraps(operation)
+    def split(capture: Capture, *args: Any) -> Any:
+        if Either in map(type, args):
+            return both_ways(capture, functools.partial(split, capture), args)
+        return operation(capture, *args)
+
+    return cast(Operation, split)
