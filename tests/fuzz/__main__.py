@@ -1,0 +1,45 @@
+"""A long run: `python -m tests.fuzz --first 0 --count 10000`. It prints each failure, shrunk."""
+
+import argparse
+import collections
+import os
+import sys
+
+from tests.fuzz.compare import BACK_ENDS, check
+from tests.fuzz.generator import generate
+from tests.fuzz.shrinker import shrink
+
+
+def report(seed, program, finding, strict):
+    def fails_alike(smaller):
+        again = check(smaller, [finding.back_end], strict)
+        return again is not None and again.kind == finding.kind
+
+    program = shrink(program, fails_alike)
+    finding = check(program, [finding.back_end], strict) or finding
+    print(f"# seed {seed}, {finding.back_end}: {finding.kind}\n{program}{finding.detail}\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=100, help="how many programs to write")
+    parser.add_argument("--back-end", choices=BACK_ENDS, action="append", help="default: both")
+    parser.add_argument("--strict", action="store_true", help="report eager fallbacks too")
+    parser.add_argument("--reports", type=int, default=3, help="how many of each kind to shrink")
+    options = parser.parse_args()
+    os.environ["AUTODIFF_VERIFY"] = "1"
+    failures = collections.defaultdict(list)
+    for seed in range(options.first, options.first + options.count):
+        program = generate(seed)
+        if finding := check(program, options.back_end or BACK_ENDS, options.strict):
+            failures[finding.kind].append(seed)
+            if len(failures[finding.kind]) <= options.reports:
+                report(seed, program, finding, options.strict)
+                sys.stdout.flush()
+    print(f"{options.count} programs; failing seeds: {dict(failures) or 'none'}")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

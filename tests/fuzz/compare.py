@@ -1,0 +1,109 @@
+"""Runs a program in eager, in the interpreter and on native kernels, to second order."""
+
+import os
+import traceback
+import warnings
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+import autodiff
+
+BACK_ENDS = {"interpreter": "0", "kernels": "1"}
+
+
+class Finding(NamedTuple):
+    back_end: str
+    kind: str  # A shrunk program must still fail in this way.
+    detail: str
+
+
+def observe(function, arguments):
+    """Everything that a caller can see, by name."""
+    outputs = function(*arguments)
+    seen = {f"output {at}": x for at, x in enumerate(outputs)}
+    seen |= {f"input {at}": x for at, x in enumerate(arguments)}
+    seen |= {f"requires_grad {at}": x.requires_grad for at, x in enumerate(outputs)}
+    for at, x in enumerate(outputs):
+        strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+        seen[f"strides {at}"] = strides if x.numel() else None
+    leaves = [x for x in arguments if x.requires_grad and x.is_leaf]
+    yield from seen.items()
+    gradients = _gradients(outputs, leaves)
+    yield from ((f"gradient {at}", x) for at, x in enumerate(gradients))
+    # Whether a second derivative of zero is None follows from how each formula is written.
+    for at, x in enumerate(_gradients(gradients, leaves)):
+        yield f"second_gradient {at}", torch.zeros_like(leaves[at]) if x is None else x
+
+
+def _gradients(values, leaves):
+    roots = [x for x in values if x is not None and x.requires_grad]
+    if not roots:
+        return [None] * len(leaves)
+    weights = [(torch.arange(x.numel(), dtype=x.dtype) + 1).cos().view(x.shape) for x in roots]
+    loss = sum((x * weight).sum() for x, weight in zip(roots, weights, strict=True))
+    return torch.autograd.grad(loss, leaves, create_graph=True, allow_unused=True)
+
+
+def _until_error(observations):
+    seen = {}
+    try:
+        for name, item in observations:
+            seen[name] = item
+    except RuntimeError:  # Eager refuses a backward pass after some writes in place.
+        pass
+    return seen
+
+
+def _close(actual, expected, tolerance):
+    if not isinstance(expected, torch.Tensor) or not isinstance(actual, torch.Tensor):
+        return type(actual) is type(expected) and actual == expected
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if not expected.is_floating_point() or not expected.numel():
+        return torch.equal(actual, expected)
+    scale = 1 + expected.detach().nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def expectations(program, sizes, tolerance):
+    """What eager gives, up to the first result that rounding alone could change."""
+    function, nudge = program.function(with_source=False), torch.finfo(program.dtype).eps * 4
+    plain = _until_error(observe(function, program.arguments(sizes)))
+    nudged = _until_error(observe(function, program.arguments(sizes, nudge)))
+    stable = {}
+    for name, item in plain.items():
+        if not _close(nudged.get(name), item, tolerance / 10):
+            break
+        stable[name] = item
+    return stable
+
+
+def check(program, back_ends=tuple(BACK_ENDS), strict=False):
+    """The first difference from eager, or None. With `strict`, so is running eagerly."""
+    tolerance = 1e-9 if program.dtype == torch.float64 else 3e-4
+    calls = [(sizes, expectations(program, sizes, tolerance)) for sizes in program.sizes]
+    for back_end in back_ends:
+        with (
+            mock.patch.dict(os.environ, AUTODIFF_KERNELS=BACK_ENDS[back_end]),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            compiled = autodiff.jit(program.function(), strict=strict)
+            for sizes, expected in calls:
+                if problem := _compare(compiled, program.arguments(sizes), expected, tolerance):
+                    return Finding(back_end, problem[0], f"at {sizes}: {problem[1]}")
+    return None
+
+
+def _compare(compiled, arguments, expected, tolerance):
+    try:
+        for (name, wanted), (_, item) in zip(
+            expected.items(), observe(compiled, arguments), strict=False
+        ):
+            if not _close(item, wanted, tolerance):
+                return name.split()[0], f"{name} is\n{item}\nbut in eager\n{wanted}"
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return f"{type(error).__name__} in {place.name}", "".join(traceback.format_exception(error))
+    return None

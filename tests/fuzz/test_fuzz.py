@@ -1,0 +1,20 @@
+"""A seeded sample of random programs."""
+
+import pytest
+
+from tests.fuzz.compare import check
+from tests.fuzz.generator import generate
+from tests.fuzz.shrinker import shrink
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_program_agrees_with_eager(seed):
+    program = generate(seed)
+    finding = check(program)
+    assert finding is None, f"{program}{finding.detail}"
+
+
+def test_the_shrinker_keeps_only_what_matters():
+    program = next(p for p in map(generate, range(100)) if len(p.lines) > 8 and "@" in p.source)
+    smaller = shrink(program, lambda candidate: "@" in candidate.source)
+    assert "@" in smaller.source and len(smaller.lines) < len(program.lines) / 2
