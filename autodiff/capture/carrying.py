@@ -43,6 +43,11 @@ def is_invariant(number: Any) -> bool:
     return type(number) is int or (isinstance(number, torch.SymInt) and number.is_backed)  # type: ignore[attr-defined]
 
 
+def size_of(number: Any) -> Any:
+    """The polynomial of an int or of a symbolic one."""
+    return number if isinstance(number, int) else number.size
+
+
 def stride_between(old: Any, new: Any) -> Any:
     """What was added to an int, if it is the same in every step. Else None."""
     if all(type(n) is int or isinstance(n, torch.SymInt) for n in (old, new)):

@@ -113,12 +113,13 @@ class ExpressionRewriter(ast.NodeTransformer):
                 )
             if callee in _FRAME_READERS:
                 return self.hook("refuse", f"`{callee}()` looks into the frame")
-        if callee == "zip" and len(node.args) == 1 and not node.keywords:
-            if isinstance(rows := node.args[0], ast.Starred):
-                return self.hook("spread", self.visit(_as_list(rows.value)), self.visit(node.func))
         if callee in _CONSUMERS and node.args:
             node.args[0] = _as_list(node.args[0])
-        call = self.hook("call", self.visit(node.func), *map(self.visit, node.args))
+        if callee == "zip" and len(node.args) == 1 and isinstance(node.args[0], ast.Starred):
+            rows = _as_list(node.args[0].value)
+            call = self.hook("spread", self.visit(node.func), self.visit(rows))
+        else:
+            call = self.hook("call", self.visit(node.func), *map(self.visit, node.args))
         for keyword in node.keywords:
             value = self.visit(keyword.value)
             keyword.value = value if keyword.arg else self.hook("mapping", value)

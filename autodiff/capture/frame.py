@@ -159,10 +159,12 @@ class Frame(Sealed):
         items = iteration.iterate(self.capture, iterable)
         return (self.unpack(item, shape) for item in items) if isinstance(shape, tuple) else items
 
-    def spread(self, iterable: Any, callee: Any) -> Any:
+    def spread(self, callee: Any, iterable: Any, /, **kwargs: Any) -> Any:
         """`*iterable` as the only argument of a call."""
         columns = iteration.transposed(self.capture, iterable) if callee is zip else None
-        return self.call(callee, *self.each(iterable)) if columns is None else iter(columns)
+        return (
+            self.call(callee, *self.each(iterable), **kwargs) if columns is None else iter(columns)
+        )
 
     def unpack(self, value: Any, shape: Shape) -> Any:
         return iteration.unpack(self.capture, value, shape)

@@ -73,6 +73,11 @@ def call_native(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]
     owner = getattr(callee, "__self__", None)
     if isinstance(callee, (types.MethodDescriptorType, types.WrapperDescriptorType)) and args:
         owner = args[0]
+    if args and isinstance(args[0], _GENERATORS):
+        owner = args[0]
+    if callee is torch.device:
+        with capture.tracer.suspended():
+            return callee(*map(capture.key, args), **kwargs)
     if isinstance(owner, torch.Tensor):
         return call_torch(capture, callee, args, kwargs)
     if not callable(callee):

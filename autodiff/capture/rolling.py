@@ -22,6 +22,7 @@ from autodiff.capture.carrying import (
     count_added,
     is_invariant,
     like,
+    size_of,
     stride_between,
 )
 from autodiff.capture.jumps import Jump
@@ -73,7 +74,12 @@ class Roller:
         self.capture, self.tracer, self.outside = capture, capture.tracer, capture.outside
         self.variables, self.step, self.has_peeled = variables, step, has_peeled
         self.trips, self.entry = trips, entry
-        self.limit = UNBOUNDED if trips is None else self.tracer.numbers.as_size(trips)
+        self.limit: Any = UNBOUNDED
+        if trips is not None:
+            try:
+                self.limit = self.tracer.numbers.as_size(trips)
+            except Unsupported:  # It changes between the steps of an outer loop, as no size may.
+                self.limit = self.tracer.value_of(trips)
         self.is_needed = entry is not None or not (trips is None or is_invariant(trips))
         start = jumps.spelled_out(entry)
         self.own: dict[Any, Any] = {_CODE: start.code, _VALUE: start.value, _TRIPS: 0}
@@ -126,7 +132,7 @@ class Roller:
 
     def _trial(self, watched: int) -> bool:
         capture, tracer = self.capture, self.tracer
-        high = None if self.trips is None else self.limit - 1
+        high = None if self.trips is None else size_of(self.trips) - 1
         self.index = tracer.numbers.runtime_int(self.block.add_parameter(INT), 0, high)
         self._install()
         modes = capture.modes()

@@ -11,7 +11,7 @@ from autodiff.capture.structure import Record, Sealed, is_atom
 from autodiff.capture.templates import Mismatch, Template
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir import ops
-from autodiff.ir.types import TensorType
+from autodiff.ir.types import CPU, TensorType
 
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
@@ -136,7 +136,7 @@ def row_of(capture: Capture, leaf: Any) -> torch.Tensor:
     if isinstance(leaf, torch.Tensor):
         return leaf
     value = capture.tracer.value_of(leaf)
-    return capture.tracer.wrap(ops.full((), value, value.type.dtype, torch.device("cpu")))
+    return capture.tracer.wrap(ops.full((), value, value.type.dtype, CPU))
 
 
 def make_segment(template: Template, stacks: Sequence[Any]) -> Segment:

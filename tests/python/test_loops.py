@@ -1,0 +1,539 @@
+"""Loops in many styles stay rolled, and give eager's results and gradients at every length."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import nn
+
+import autodiff
+from tests.oracle import assert_like_eager, leaf
+from tests.python.scenarios import kinds
+
+ROLLED, UNROLLED = [], []
+
+
+def rolled(function):
+    ROLLED.append(function)
+    return function
+
+
+def unrolled(function):
+    UNROLLED.append(function)
+    return function
+
+
+class Pair(NamedTuple):
+    fast: torch.Tensor
+    slow: torch.Tensor
+
+
+@dataclasses.dataclass
+class Particle:
+    position: torch.Tensor
+    age: int = 0
+
+
+@rolled
+def over_a_tensor(xs, w):
+    h = torch.zeros(3)
+    for x in xs:
+        h = (h * w + x).tanh()
+    return h
+
+
+@rolled
+def backwards_with_insert(xs, w):
+    h, out = w, []
+    for t in reversed(range(len(xs))):
+        h = h.sin() + xs[t]
+        out.insert(0, h)
+    return torch.stack(out)
+
+
+@rolled
+def negative_stride(xs, w):
+    for t in range(len(xs) - 1, -1, -2):
+        w = w.cos() * xs[t] + t
+    return w, t
+
+
+@rolled
+def zipped_and_enumerated(xs, w):
+    for i, (a, b) in enumerate(zip(xs, xs[1:], strict=False), start=1):
+        w = w + a * b / i
+    return w
+
+
+@rolled
+def state_starts_as_none(xs, w):
+    state = None
+    for x in xs.unbind(0):
+        state = Pair(x, x * w) if state is None else Pair(state.slow * x, state.fast + w)
+    return state
+
+
+@rolled
+def special_first_step(xs, w):
+    for t in range(xs.shape[0]):
+        if t == 0:
+            h = xs[0] * w
+        else:
+            h = h.tanh() + xs[t]
+    return h
+
+
+@rolled
+def special_last_step(xs, w):
+    h = w
+    for t in range(len(xs)):
+        h = h * xs[t]
+        if t == len(xs) - 1:
+            h = h.sum()
+    return h
+
+
+@rolled
+def every_third_step(xs, w):
+    kept = []
+    for t, x in enumerate(xs):
+        w = w.tanh() + x
+        if t % 3 == 0:
+            kept.append(w)
+    return torch.stack(kept), len(kept)
+
+
+@rolled
+def state_in_a_dict_and_a_dataclass(xs, w):
+    state = {"particle": Particle(w), "steps": 0}
+    for x in xs:
+        particle = state["particle"]
+        particle.position = particle.position * 0.5 + x
+        particle.age += 2
+        state["steps"] += 1
+    return state["particle"].position / state["steps"], state["particle"].age
+
+
+@rolled
+def state_in_a_closure(xs, w):
+    total = w
+
+    def add(x):
+        nonlocal total
+        total = total * 0.9 + x
+
+    for x in xs:
+        add(x)
+    return total
+
+
+@rolled
+def in_place_sum(xs, w):
+    total = 0
+    for x in xs:
+        total += x * w
+    return total
+
+
+@rolled
+def in_place_then_replaced(xs, w):
+    h = w * 1
+    for x in xs:
+        h += x
+        h = h.sin()
+    return h
+
+
+@rolled
+def buffer_written_by_index(xs, w):
+    out = torch.zeros(len(xs) + 1, 3)
+    for t in range(len(xs)):
+        out[t + 1] = out[t].clone() * w + xs[t]
+    return out
+
+
+@rolled
+def list_made_in_advance(xs, w):
+    out = [None] * len(xs)
+    for t in range(len(xs)):
+        w = w.tanh() * xs[t]
+        out[t] = w
+    return torch.stack(out, 1)
+
+
+@rolled
+def read_back_from_the_end(xs, w):
+    ys = [w, w * 2]
+    for x in xs:
+        ys.append(0.5 * ys[-1] - 0.2 * ys[-2] + x)
+    return torch.stack(ys[2:])
+
+
+@rolled
+def read_back_by_index(xs, w):
+    ys = [w]
+    for t in range(len(xs)):
+        ys.append(ys[t].sin() + xs[t])
+    return torch.cat(ys), ys[-1], ys[0]
+
+
+@rolled
+def read_back_if_any(xs, w):
+    ys = []
+    for x in xs:
+        ys.append(x + (ys[-1] if ys else w).tanh())
+    return sum(ys)
+
+
+@rolled
+def grown_by_cat(xs, w):
+    out = torch.empty(0, 3)
+    for x in xs:
+        w = w.cos() + x
+        out = torch.cat([out, w[None]])
+    return out
+
+
+@rolled
+def records_handed_to_the_next_loop(xs, w):
+    records = []
+    for t, x in enumerate(xs):
+        w = w.tanh() + x
+        records.append((w, x * 2, t))
+    total = torch.zeros(3)
+    for h, doubled, t in reversed(records):
+        total = total * 0.5 + h * doubled * t
+    return total
+
+
+@rolled
+def transposed_records(xs, w):
+    first, second = zip(*[(x * w, x + w) for x in xs], strict=True)
+    return torch.stack(first) * torch.stack(second)
+
+
+@rolled
+def lists_in_a_defaultdict(xs, w):
+    log = collections.defaultdict(list)
+    for x in xs:
+        w = w.sin() + x
+        log["w"].append(w)
+        log["size"].append(w.sum())
+    return {name: torch.stack(values) for name, values in log.items()}
+
+
+@rolled
+def list_returned(xs, w):
+    return [x * w for x in xs], [Pair(x + w, x.sin()) for x in xs]
+
+
+@rolled
+def list_indexed_by_the_next_loop(xs, w):
+    forward = [x * w for x in xs]
+    h = torch.zeros(3)
+    for t in range(len(forward) - 1, -1, -1):
+        h = h.tanh() + forward[t]
+    return h
+
+
+@rolled
+def two_appends_a_step(xs, w):
+    out = []
+    for x in xs:
+        out.extend([x * w, x + w])
+    return torch.stack(out)
+
+
+@rolled
+def nested(xs, w):
+    out = []
+    for x in xs:
+        for k in range(4):
+            w = (w + x / (k + 1)).tanh()
+            out.append(w)
+    return torch.stack(out)
+
+
+@rolled
+def triangular(xs, w):
+    for i in range(len(xs)):
+        for j in range(i):
+            w = (w + xs[i] * xs[j]).tanh()
+    return w * 1
+
+
+@rolled
+def over_layers_inside(xs, w):
+    states = [w, w * 2]
+    for x in xs:
+        for layer in range(2):
+            x = states[layer] = (states[layer] + x).tanh()
+    return states
+
+
+@rolled
+def sliding_window(xs, w):
+    window = collections.deque([w, w], maxlen=2)
+    for x in xs:
+        window.append(window[0] * 0.5 + window[1].sin() + x)
+    return window[-1]
+
+
+@rolled
+def python_floats(xs, w):
+    time, step = 0.0, 0.1
+    for x in xs:
+        w = w + step * math.cos(time) * x
+        time += step
+        step = min(step * 1.5, 0.3)
+    return w, time
+
+
+@rolled
+def items_collected(xs, w):
+    sizes = []
+    for x in xs:
+        w = w * 0.5 + x
+        sizes.append(w.sum().item())
+    return w, sizes, sum(sizes), torch.tensor(sizes)
+
+
+@rolled
+def counted_while(xs, w):
+    t, out = 0, []
+    while t < len(xs):
+        w = w.tanh() + xs[t]
+        out.append(w)
+        t += 1
+    return torch.stack(out), t
+
+
+@rolled
+def while_true_with_a_list(xs, w):
+    h, out = xs.abs().sum(0) + 4, []
+    while True:
+        h = h * 0.5 + 0.01 * w
+        out.append(h)
+        if h.max() < 1:
+            break
+    return torch.stack(out)
+
+
+@rolled
+def continue_and_else(xs, w):
+    for x in xs:
+        if x[0] < 0:
+            continue
+        w = w + x
+        if w.sum() > 3:
+            break
+    else:
+        w = -w
+    return w * 1
+
+
+@rolled
+def early_return(xs, w):
+    for t, x in enumerate(xs):
+        w = w + x.abs()
+        if w.sum() > 6:
+            return w * 2, t
+    return w, -1
+
+
+@rolled
+def break_before_append(xs, w):
+    out = [w]
+    for x in xs:
+        if x.sum() > 1.5:
+            break
+        out.append(x * w)
+    return torch.stack(out)
+
+
+@rolled
+def sum_of_some_steps(xs, w):
+    total, seen = 0.0, 0
+    for x in xs:
+        if x[0] > 0 and not x[1] > 2:
+            total = total + x * w
+            seen += 1
+    return total / max(seen, 1) + w
+
+
+@rolled
+def best_so_far(xs, w):
+    best = None
+    for x in xs:
+        score = (x * w).sum()
+        if best is None or score > best:
+            best = score
+    return best
+
+
+@rolled
+def split_into_steps(xs, w):
+    out = []
+    for x in xs.repeat(3, 1).split(1):
+        w = w.tanh() + x[0]
+        out.append(w)
+    return torch.stack(out)
+
+
+@rolled
+def count_from_data(xs, w):
+    for _ in range(int((xs[:, 0] > 0).sum())):
+        w = w.sin() + 1
+    return w * 1
+
+
+@rolled
+def generator_summed(xs, w):
+    return sum((x * w).sum() for x in xs) / len(xs)
+
+
+@unrolled
+def attends_to_its_history(xs, w):
+    ys = [w]
+    for x in xs:
+        ys.append(torch.stack(ys).mean(0) + x)
+    return ys[-1]
+
+
+@unrolled
+def lists_one_tensor_that_changes(xs, w):
+    h, out = w * 1, []
+    for x in xs:
+        h += x
+        out.append(h)
+    return torch.stack(out)
+
+
+@unrolled
+def last_item_changed_afterwards(xs, w):
+    out = []
+    for x in xs:
+        w = w + x
+        out.append(w)
+    w *= 2
+    return torch.stack(out)
+
+
+@unrolled
+def record_changed_by_the_next_step(xs, w):
+    particle, history = Particle(w), []
+    for x in xs:
+        particle.position = particle.position + x
+        particle = Particle(particle.position * 2)
+        history.append(particle)
+    return torch.stack([p.position for p in history])
+
+
+@unrolled
+def growing_slice(xs, w):
+    for t in range(len(xs)):
+        w = w + xs[: t + 1].mean(0)
+    return w
+
+
+@unrolled
+def shared_iterator(xs, w):
+    scales = itertools.count(1)
+    for x in xs:
+        w = w + x * next(scales)
+    return w
+
+
+@unrolled
+def generator_function(xs, w):
+    def states(h):
+        for x in xs:
+            h = h.tanh() + x
+            yield h
+
+    return torch.stack(list(states(w)))
+
+
+@unrolled
+def carried_int_picks_a_dimension(xs, w):
+    dim = 0
+    for x in xs:
+        w, dim = w + x, 1 - dim
+    return torch.outer(w, w.sin()).sum(dim)
+
+
+def check_lengths(function, lengths):
+    compiled = autodiff.jit(function, strict=True)
+    for length in lengths:
+        args = leaf(length, 3, dtype=torch.float32), leaf(3)
+        assert_like_eager(function, args, compiled=compiled)
+    return compiled
+
+
+@pytest.mark.parametrize("function", ROLLED)
+def test_rolled(function):
+    compiled = check_lengths(function, (6, 9, 7, 1))
+    assert compiled.compilations <= 3
+    assert all(loop.rolled for loop in compiled.explain(leaf(8, 3), leaf(3)).loops)
+    short, long = (kinds(function, leaf(n, 3), leaf(3)) for n in (40, 400))
+    assert "prim::Loop" in short
+    assert len(short) == len(long)
+
+
+@pytest.mark.parametrize("function", UNROLLED)
+def test_right_even_if_unrolled(function):
+    check_lengths(function, (4, 5))
+
+
+@pytest.mark.parametrize("function", [over_a_tensor, state_starts_as_none, read_back_by_index])
+def test_lengths_from_one_to_fifty_compile_three_times_at_most(function):
+    compiled = autodiff.jit(function, strict=True)
+    for length in range(1, 51):
+        compiled(torch.randn(length, 3), torch.randn(3))
+    assert compiled.compilations <= 3
+
+
+def gains_a_dimension(x, n):
+    for _ in range(n):
+        x = x.unsqueeze(-1) * 2
+    return x
+
+
+def test_long_unrolled_loop_warns_with_its_line_and_variable():
+    line = gains_a_dimension.__code__.co_firstlineno + 1
+    message = rf"test_loops.py:{line}: this loop is unrolled 33 times: `x`"
+    with pytest.warns(UserWarning, match=message):
+        autodiff.jit(gains_a_dimension)(torch.ones(1), 33)
+    with pytest.raises(autodiff.CompileError, match=message):
+        autodiff.jit(gains_a_dimension, strict=True)(torch.ones(1), 33)
+    (loop,) = autodiff.jit(gains_a_dimension).explain(torch.ones(1), 5).loops
+    assert (loop.line, loop.rolled) == (line, False)
+
+
+def test_state_on_a_module_is_carried_and_kept():
+    class Leaky(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rate = nn.Parameter(torch.tensor(0.5))
+            self.level, self.calls, self.trace = None, 0, []
+
+        def forward(self, xs):
+            self.level = None
+            for x in xs:
+                self.level = x if self.level is None else self.level * self.rate + x
+                self.calls += 1
+                self.trace.append(self.level.detach())
+            return self.level
+
+    eager, model = Leaky(), Leaky()
+    compiled = autodiff.jit(model, strict=True)
+    for length in (4, 5, 6, 7):
+        xs = torch.randn(length, 2)
+        torch.testing.assert_close(compiled(xs), eager(xs))
+    assert model.calls == eager.calls
+    torch.testing.assert_close([model.level, *model.trace], [eager.level, *eager.trace])
+    assert compiled.compilations == 2
