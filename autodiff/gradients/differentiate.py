@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from autodiff.gradients.cotangents import Cotangent, Cotangents
 from autodiff.gradients.node_gradient import erase_unused
+from autodiff.gradients.supply import supply
 from autodiff.gradients.sweep import Sweep, count_active_loops
 from autodiff.gradients.tapes import Reverse, Tapes
 from autodiff.gradients.untyped import deferred_gradient, needs_deferring, prepare_untyped
@@ -75,7 +76,7 @@ def append_reverse(graph: Graph) -> Joint:
         forward += [size.node for size in sizes.values() if size.node]
         reverse = Reverse(_appended(graph, forward), sweep.mirrors)
         tapes.extend(reverse)
-        tapes.supply(reverse)
+        supply(reverse, tapes)
 
         nodes = _appended(graph, forward)
         captured = captured_values(graph, nodes, gradients)

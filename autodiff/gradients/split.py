@@ -13,6 +13,7 @@ from autodiff.gradients.cotangents import Cotangent, Cotangents
 from autodiff.gradients.eager_graph import EagerGraph
 from autodiff.gradients.node_gradient import erase_unused, values_read
 from autodiff.gradients.path_flags import requires_grad_flags
+from autodiff.gradients.supply import supply
 from autodiff.gradients.sweep import Sweep, count_active_loops, nodes_between
 from autodiff.gradients.tapes import Reverse, Tapes
 from autodiff.ir.builder import Builder
@@ -253,7 +254,7 @@ class Split:
                     if isinstance(kind, TensorType):
                         kind = kind.with_requires_grad(value in self._active)
                     given[value] = df.block.add_parameter(kind, value.name)
-            self._tapes.supply(draft.reverse, given)
+            supply(draft.reverse, self._tapes, given)
             propagate_requires_grad(df)
             optimize(df)
             return Backward(df, draft.inputs)

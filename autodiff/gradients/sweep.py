@@ -12,6 +12,7 @@ from collections.abc import Container, Iterable, Sequence
 from autodiff.gradients.control_flow import reverse_branch, reverse_loop
 from autodiff.gradients.cotangents import Cotangent, Cotangents, Flag, both, either
 from autodiff.gradients.node_gradient import erase_unused, input_gradients
+from autodiff.gradients.supply import supply
 from autodiff.gradients.tapes import Reverse, Tapes
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, build_block, builder
@@ -140,7 +141,7 @@ def backpropagate(
     if sweep.mirrors:
         reverse, tapes = Reverse(nodes_since(mark), sweep.mirrors), Tapes()
         tapes.extend(reverse)
-        tapes.supply(reverse)
+        supply(reverse, tapes)
     return gradients
 
 

@@ -6,21 +6,20 @@ as one more output of its branch, and is read back in the block that mirrors its
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Container, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from autodiff.gradients import costs
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder
-from autodiff.ir.cloning import copy_node, look_up
 from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import CONSTANT
 from autodiff.ir.sizes import Symbol
 from autodiff.ir.symbols import symbols_defined, symbols_used
-from autodiff.ir.terms import unsqueeze, zeros_like
+from autodiff.ir.terms import zeros_like
 from autodiff.ir.types import ScalarType, TensorType, symbols_in
 from autodiff.passes.constants import nested_nodes
 from autodiff.passes.min_cut import NEVER, choose_recomputed
@@ -35,13 +34,13 @@ class Reverse(NamedTuple):
     mirrors: dict[Block, Block]
 
 
-def _owner(block: Block) -> Node:
+def owner_of(block: Block) -> Node:
     assert block.node is not None
     return block.node
 
 
 def _existing_exit(block: Block, value: Value) -> Value | None:
-    node = _owner(block)
+    node = owner_of(block)
     if node.op is ops.loop:
         inner, outer = Loop(node).stacked, Loop(node).stacks
     else:
@@ -50,7 +49,7 @@ def _existing_exit(block: Block, value: Value) -> Value | None:
 
 
 def _add_exit(block: Block, value: Value) -> Value:
-    node = _owner(block)
+    node = owner_of(block)
     if node.op is ops.loop:
         return Loop(node).add_stack(value)
     for arm in node.blocks:
@@ -78,6 +77,7 @@ class Tapes:
         # A carried value that is read from the stack of the previous steps' results.
         self.lagging: dict[Value, Value] = {}
         self.symbols: dict[Block, dict[Symbol, Value]] = {}
+        self.rebuilt: set[Value] = set()
         self._replayed: set[Node] = set()
         self._needed: dict[Value, None] = {}
 
@@ -93,10 +93,11 @@ class Tapes:
         for block in blocks:
             self._enter(reverse.mirrors[block])
         read = [value for node in nodes for value in node.inputs if self.is_distant(value)]
-        replayed = [_owner(reverse.mirrors[block]) for block in blocks]
+        replayed = [owner_of(reverse.mirrors[block]) for block in blocks]
         again = [v for node in replayed if node in self._replayed for v in node.operands()]
         needed = dict.fromkeys([*read, *filter(self.is_distant, again)])
         self._needed.update(needed)
+        self._note_rebuilt(needed)
         work = costs.RecomputeCosts(nodes)
         recomputed = choose_recomputed(
             needed, self._save_cost, lambda node: 0 if node in self._replayed else work.of(node)
@@ -104,12 +105,8 @@ class Tapes:
         self._keep_all(self._leaves(needed, recomputed))
         return read
 
-    def supply(self, reverse: Reverse, given: dict[Value, Value] | None = None) -> None:
-        """Make `reverse` read only what is in its scope. `given` stands for the saved values."""
-        _Supplier(self, reverse.mirrors, dict(given or ())).rewire(reverse.nodes, self.top)
-
     def saved_for(self, reverse: Reverse) -> list[Value]:
-        """Those of the saved values that `supply` would give to `reverse`."""
+        """Those of the saved values that `reverse` is supplied from."""
         nodes = nested_nodes(reverse.nodes)
         mirrored = [
             reverse.mirrors[b] for node in nodes for b in node.blocks if b in reverse.mirrors
@@ -130,8 +127,10 @@ class Tapes:
             return ()
         if value in self.exits:
             return [self.exits[value]]
+        if value in self.rebuilt and value.node is not None:
+            return _standardizing_terms(value.node)
         if value in self.lagging:
-            initial = _owner(value.block).inputs[value.block.parameters.index(value) + 1]
+            initial = owner_of(value.block).inputs[value.block.parameters.index(value) + 1]
             return [self.lagging[value], initial]
         assert value.node is not None, f"{value} is needed, but was not kept"
         return value.node.operands()
@@ -140,7 +139,7 @@ class Tapes:
         """Note a mirrored block, after those that enclose it."""
         if block in self.symbols:
             return
-        node = _owner(block)
+        node = owner_of(block)
         parent = node.block
         assert parent is not None
         if parent in self.symbols:
@@ -159,13 +158,21 @@ class Tapes:
             symbol: self._exit(block, value) for symbol, value in numbers.items()
         }
 
+    def _note_rebuilt(self, needed: Collection[Value]) -> None:
+        """A norm's gradient reads its input and statistics, and those give its result again."""
+        for node in {value.node for value in needed if value.op is ops.standardize}:
+            if node is None or self.is_kept(node.outputs[0]):
+                continue
+            if all(term in needed for term in _standardizing_terms(node)):
+                self.rebuilt.add(node.outputs[0])
+
     def _is_implied(self, value: Value) -> bool:
         if value.node is None:
             return value.block is not self.top and value is value.block.parameters[0]
         return value.op is ops.bind_size
 
     def is_kept(self, value: Value) -> bool:
-        return value in self.saved or value in self.exits or value in self.lagging
+        return any(value in kept for kept in (self.saved, self.exits, self.lagging, self.rebuilt))
 
     def _save_cost(self, value: Value) -> int:
         if not self.is_distant(value) or self._is_implied(value) or self.is_kept(value):
@@ -214,11 +221,11 @@ class Tapes:
         block = value.block
         if value.node is not None or block is self.top or not isinstance(value.type, TensorType):
             return False
-        node, at = _owner(block), block.parameters.index(value)
+        node, at = owner_of(block), block.parameters.index(value)
         initial, updated = node.inputs[at + 1], block.results[at]
         if updated.node is None or updated.block is not block:
             return False
-        if updated.node in self._replayed or _tapes_only_carried(block):
+        if updated.node in self._replayed or updated in self.rebuilt or _tapes_only_carried(block):
             return False
         if updated not in leaves and not self._has_free_exit(updated):
             return False
@@ -243,86 +250,9 @@ class Tapes:
 
 
 def _tapes_only_carried(block: Block) -> bool:
-    return bool(_owner(block).attributes.get("recompute"))
+    return bool(owner_of(block).attributes.get("recompute"))
 
 
-class _Supplier:
-    """Rewrites one reverse pass. Each forward value is made just before its first use."""
-
-    def __init__(
-        self, tapes: Tapes, mirrors: dict[Block, Block], local: dict[Value, Value]
-    ) -> None:
-        self.tapes, self.mirrors, self.local = tapes, mirrors, local
-        self.cursors: dict[Block | None, Node] = {}
-
-    def rewire(self, nodes: Iterable[Node], forward: Block | None, moves: bool = True) -> None:
-        """`moves` is False in a block that mirrors none, where no forward value may be made."""
-        for node in nodes:
-            if moves:
-                self.cursors[forward] = node
-            for at, value in enumerate(node.inputs):
-                if (near := self._fetch(value, node)) is not value:
-                    node.set_input(at, near)
-            for block in node.blocks:
-                mirror = self.mirrors.get(block)
-                inner = [*block.nodes, block.end]
-                if mirror is not None:
-                    self._enter(block, mirror)
-                self.rewire(inner, mirror, moves=mirror is not None)
-
-    def _enter(self, block: Block, forward: Block) -> None:
-        self.local.update(zip(forward.parameters[:1], block.parameters, strict=False))
-        first = block.end.next
-        for symbol, outer in self.tapes.symbols[forward].items():
-            whole = self._fetch(outer, first)
-            with Builder(first):
-                ops.bind_size(self._read(forward, whole, number=True), size=symbol.size)
-
-    def _fetch(self, wanted: Value, user: Node) -> Value:
-        pending = [wanted]
-        while pending:
-            value = pending[-1]
-            if value in self.local or not self.tapes.is_distant(value):
-                pending.pop()
-                continue
-            sources = self.tapes.sources(value)
-            missing = [v for v in sources if v not in self.local and self.tapes.is_distant(v)]
-            pending += missing
-            if not missing:
-                self._make(value, sources)
-        assert user.block is not None
-        return look_up(wanted, self.local, user.block.graph)
-
-    def _make(self, value: Value, sources: Sequence[Value]) -> None:
-        block, tapes = value.block, self.tapes
-        cursor = self.cursors[block]
-        assert cursor.block is not None
-        graph = cursor.block.graph
-        if value in tapes.exits or value in tapes.lagging:
-            whole, *initial = (look_up(source, self.local, graph) for source in sources)
-            if initial:
-                with Builder(_owner(cursor.block)):
-                    whole = _entering_values(Loop(_owner(block)), whole, *initial)
-            with Builder(cursor):
-                self.local[value] = self._read(block, whole, isinstance(value.type, ScalarType))
-        elif value.node is not None and value.op is ops.bind_size:
-            self.local[value] = graph.constant(value.node.attributes["size"])
-        elif value.node is not None:
-            renamed = {source: self.local[source] for source in sources if source in self.local}
-            copy = copy_node(value.node, cursor, renamed)
-            for old, new in zip(value.node.outputs, copy.outputs, strict=True):
-                if not tapes.is_kept(old):
-                    self.local[old] = new
-
-    def _read(self, forward: Block, whole: Value, number: bool) -> Any:
-        if _owner(forward).op is not ops.loop:
-            return whole
-        row = ops.select(whole, 0, self.local[forward.parameters[0]])
-        return ops.item(row) if number else row
-
-
-def _entering_values(loop: Loop, results: Value, initial: Value) -> Value:
-    """The stack of what each step was given, from that of what each step returned."""
-    parts = [unsqueeze(initial, 0), results]
-    joined = ops.concat(*(parts[::-1] if loop.reverse else parts), dim=0)
-    return ops.window(joined, 0, int(loop.reverse), loop.trips)
+def _standardizing_terms(node: Node) -> list[Value]:
+    _, mean, _, rstd = node.outputs
+    return [node.inputs[0], mean, rstd]

@@ -285,3 +285,8 @@ def test_vmap_over_a_backward():
 def test_the_operand_of_a_maximum_is_saved_so_that_it_matches_to_the_last_bit():
     graph = check(lambda a, b: (a * b + a).amax([1]), leaf(3, 1), leaf(5))
     assert (3, 5) in [kind.sizes for kind in graph.saved]
+
+
+def test_a_norm_saves_its_input_and_statistics_but_not_its_result():
+    graph = check(lambda x, w: ops.standardize(x, [1], 1e-5)[0] * w, leaf(6, 5), leaf(5))
+    assert sorted(kind.numel for kind in graph.saved) == [5, 6, 6, 30]
