@@ -31,8 +31,12 @@ def _flipped(x: Value, flip: bool) -> Value:
     return matrix_transpose(x) if flip else x
 
 
-def _succeeded(info: Value, message: str) -> None:
-    ops.assert_(info.eq(0), message=message)
+def _require_everywhere(holds: Value, message: str) -> None:
+    """On a GPU eager waits, and raises a catchable error. So does an assert on a number."""
+    if holds.device.type == "cuda":
+        failures = ops.sum(ops.to(~holds, torch.int64), list(range(holds.rank)))
+        holds = ops.item(failures).eq(0)
+    ops.assert_(holds, message=message)
 
 
 def _solve_batches(
@@ -53,7 +57,7 @@ def _solve_batches(
 def cholesky_ex(input: Value, *, upper: bool = False, check_errors: bool = False) -> Any:
     factor, info = ops.cholesky(_flipped(input, upper))
     if check_errors:
-        _succeeded(info, _NOT_DEFINITE)
+        _require_everywhere(info.eq(0), _NOT_DEFINITE)
     return _NAMED.linalg_cholesky_ex((_flipped(factor, upper), info))
 
 
@@ -70,7 +74,7 @@ def cholesky_solve(input: Value, input2: Value, upper: bool = False) -> Value:
 @decomposes("cholesky_inverse", layout="columns")
 def cholesky_inverse(input: Value, upper: bool = False) -> Value:
     factor = _flipped(input, upper)
-    ops.assert_(ops.diagonal(factor, 0, input.rank - 2, input.rank - 1).ne(0), message=_SINGULAR)
+    _require_everywhere(ops.diagonal(factor, 0, input.rank - 2, input.rank - 1).ne(0), _SINGULAR)
     return ops.cholesky_solve(factor, terms.identity(input.type))
 
 
@@ -117,7 +121,7 @@ def solve_ex(A: Value, B: Value, *, left: bool = True, check_errors: bool = Fals
         raise ShapeError("a system with the unknowns on the left takes no vectors")
     (info,) = infos
     if check_errors:
-        _succeeded(info, _SINGULAR)
+        _require_everywhere(info.eq(0), _SINGULAR)
     if not facts().proves_equal(info.sizes, A.sizes[:-2]):  # Each matrix was solved many times.
         info = ops.solve(A, A)[1]
     return _NAMED.linalg_solve_ex((solution, info))
@@ -132,7 +136,7 @@ def solve(A: Value, B: Value, *, left: bool = True) -> Value:
 def inv_ex(A: Value, *, check_errors: bool = False) -> Any:
     inverse, info = ops.inverse(A)
     if check_errors:
-        _succeeded(info, _SINGULAR)
+        _require_everywhere(info.eq(0), _SINGULAR)
     return _NAMED.linalg_inv_ex((inverse, info))
 
 

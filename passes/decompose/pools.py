@@ -17,7 +17,7 @@ from autodiff.ir.sizes import Size, product
 from autodiff.passes.decompose.convolutions import batched, batched_as
 from autodiff.passes.decompose.integers import as_int, as_ints, as_size, listed
 from autodiff.passes.decompose.operands import require_floating
-from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.table import Layout, Relayout, decomposes
 
 
 def _window(rank: int, kernel: Any, stride: Any, *more: Any) -> list[tuple[int, ...]]:
@@ -26,6 +26,12 @@ def _window(rank: int, kernel: Any, stride: Any, *more: Any) -> list[tuple[int, 
     neutral = (1, 1, 0, 1) if rank == 1 else None
     settings = [as_ints(setting, rank) for setting in (kernel, stride, *more)]
     return [(neutral[at], *s) for at, s in enumerate(settings)] if neutral else settings
+
+
+def _layout(rank: int) -> Relayout:
+    """Only a batch can be channels_last. For lines, that is the layout of `x.transpose(1, 2)`."""
+    kept: Layout = "preserve" if rank == 1 else "channels" if rank == 2 else "contiguous"
+    return lambda result, *args, **named: kept if result.rank == rank + 2 else "contiguous"
 
 
 def _images(x: Value, rank: int) -> Value:
@@ -45,7 +51,7 @@ def _mean_of_tiles(x: Value, counts: Sequence[Size], tile: Sequence[Size]) -> Va
 
 
 def _register_average(rank: int) -> None:
-    @decomposes(f"F.avg_pool{rank}d", layout="channels")
+    @decomposes(f"F.avg_pool{rank}d", relayout=_layout(rank))
     def average(
         input: Value,
         kernel_size: Any,
@@ -75,7 +81,13 @@ def _register_average(rank: int) -> None:
 
 
 def _register_maximum(rank: int) -> None:
-    @decomposes(f"F.max_pool{rank}d", f"torch.max_pool{rank}d", layout="channels")
+    def layout(result: Value, input: Value, *args: Any, **named: Any) -> Any:
+        if result.rank == 5:
+            return "channels"
+        own_kernel = rank == 1 and not input.type.requires_grad
+        return "contiguous" if own_kernel else _layout(rank)(result)
+
+    @decomposes(f"F.max_pool{rank}d", f"torch.max_pool{rank}d", relayout=layout)
     def maximum(
         input: Value,
         kernel_size: Any,
@@ -92,11 +104,11 @@ def _register_maximum(rank: int) -> None:
         maxima, positions = (_restored(result, input, rank) for result in found)
         return (maxima, positions) if return_indices else maxima
 
-    _register_with_indices(f"max_pool{rank}d", maximum)
+    _register_with_indices(f"max_pool{rank}d", rank, maximum)
 
 
-def _register_with_indices(name: str, emit: Callable[..., Any]) -> None:
-    @decomposes(f"F.{name}_with_indices", layout="channels")
+def _register_with_indices(name: str, rank: int, emit: Callable[..., Any]) -> None:
+    @decomposes(f"F.{name}_with_indices", relayout=_layout(rank))
     def with_indices(*args: Any, **named: Any) -> Any:
         return emit(*args, **{**named, "return_indices": True})
 
@@ -135,14 +147,14 @@ def adaptive_average(x: Value, counts: Sequence[Size]) -> Value:
 
 
 def _register_adaptive(rank: int) -> None:
-    @decomposes(f"F.adaptive_avg_pool{rank}d", layout="channels")
+    @decomposes(f"F.adaptive_avg_pool{rank}d", relayout=_layout(rank))
     def average(input: Value, output_size: Any) -> Any:
         require_floating(input)
         x = batched(input, rank)
         counts = _output_lengths(x, output_size)
         return NotImplemented if 0 in counts else batched_as(adaptive_average(x, counts), input)
 
-    @decomposes(f"F.adaptive_max_pool{rank}d", layout="channels")
+    @decomposes(f"F.adaptive_max_pool{rank}d", relayout=_layout(rank))
     def maximum(input: Value, output_size: Any, return_indices: bool = False) -> Any:
         require_floating(input)
         x = batched(input, rank)
@@ -158,7 +170,7 @@ def _register_adaptive(rank: int) -> None:
         maxima = batched_as(take_from_planes(x, positions, 2), input)
         return (maxima, batched_as(positions, input)) if return_indices else maxima
 
-    _register_with_indices(f"adaptive_max_pool{rank}d", maximum)
+    _register_with_indices(f"adaptive_max_pool{rank}d", rank, maximum)
 
 
 for _rank in (1, 2, 3):

@@ -44,7 +44,11 @@ def fliplr(input: Value) -> Value:
     return ops.flip(input, [1])
 
 
-@decomposes("rot90")
+def _rotated_layout(result: Value, input: Value, k: int = 1, dims: Any = (0, 1)) -> Any:
+    return views.order_before_permute(result) if as_int(k) % 2 else "preserve"
+
+
+@decomposes("rot90", relayout=_rotated_layout)
 def rot90(input: Value, k: int = 1, dims: Sequence[int] = (0, 1)) -> Value:
     require(input.rank >= 2 and len(dims) == 2, "a rotation needs two dimensions")
     first, second = as_dims(dims, input.rank)
