@@ -120,13 +120,28 @@ class _Lowering(Storage):
         runs = self.elements.matching_runs(view.sizes, base.sizes)
         merges = any(sum(size != 1 for size in base.sizes[old]) > 1 for _, old in runs)
         if merges and not self.reads_in_strides(view):
-            home = self.homes.get(base)
-            usable = home is not None and self.is_contiguous(home, base.sizes)
-            place = self.place_for(base) if usable else self.temporary(base)
-            self.copy(base, place)
-            self.keep(view, place._replace(strides=contiguous_strides(view.sizes)))
+            self.keep(view, self.copy_for_reshape(view, base))
         elif self.deserves_storing(view):
             self.store(view)
+
+    def copy_for_reshape(self, view: Value, base: Value) -> Strided:
+        home = self.homes.get(base)
+        if home is not None and self.is_contiguous(home, base.sizes):
+            self.copy(base, self.homes.pop(base))
+            return home._replace(strides=contiguous_strides(view.sizes))
+        place, source = self.temporary(base), self.address(base)
+        strides = contiguous_strides(view.sizes)
+        if (
+            source
+            and base.rank > 2
+            and source.strides[-2] == 1
+            and view.sizes[-2:] == base.sizes[-2:]
+        ):
+            # Transposed matrices stay so: a product transposes them faster than a copy can.
+            place = place._replace(strides=(*place.strides[:-2], 1, base.sizes[-2]))
+            strides = (*strides[:-2], 1, base.sizes[-2])
+        self.copy(base, place)
+        return place._replace(strides=strides)
 
     def reduction(self, node: Node) -> None:
         x, result = node.inputs[0], node.output
@@ -249,13 +264,16 @@ class _Lowering(Storage):
 
     def product_as_nest(self, node: Node, left: Strided, right: Strided) -> None:
         result, inner = node.output, node.inputs[0].sizes[-1]
+        wide = torch.promote_types(result.dtype, torch.float32)
         place = self.place_for(result)
 
         def store_at(index: Index) -> Store:
             *lead, m, n, k = index
             factors = load(left.at([*lead, m, k])), load(right.at([*lead, k, n]))
-            term = scalar("mul", result.dtype, *factors)
-            return Store(place.at(index[:-1]), term, None if k == 0 else "add", writer=node)
+            term = scalar("mul", wide, *(cast(factor, wide) for factor in factors))
+            if k == 0:
+                return Store(place.at(index[:-1]), cast(term, result.dtype), writer=node)
+            return Store(place.at(index[:-1]), term, "add", writer=node)
 
         self.write((*result.sizes, inner), store_at)
         self.keep(result, place)

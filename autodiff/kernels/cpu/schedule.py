@@ -80,13 +80,11 @@ class _Scheduler:
         while pending:
             first = pending.pop()
             heavy = work(first) >= WORK_PER_THREAD
-            if heavy and isinstance(first, Repeat) and (split := self.split_loop(first)):
-                steps += self.tiled([first], split)
-            elif heavy and any(self.splits_inside(body) for body in bodies(first)):
-                steps.append(self.with_bodies(first, self.steps))
-            elif heavy and (split := self.split_leaf(first)):
+            if heavy and (split := self.split(first)):
                 early, members, split = self.grow(first, split, pending)
                 steps += [*self.steps(early), *self.tiled(members, split)]
+            elif heavy and any(self.splits_inside(body) for body in bodies(first)):
+                steps.append(self.with_bodies(first, self.steps))
             else:
                 steps.append(Task(self.ordered([first], None)))
         return _join_serial(steps)
@@ -103,6 +101,11 @@ class _Scheduler:
 
     def is_local(self, buffer: Buffer, split: RowSplit) -> bool:
         return buffer not in self.outputs and all(s in split.axes for s in self.readers[buffer])
+
+    def split(self, statement: Statement) -> RowSplit | None:
+        if isinstance(statement, Repeat):
+            return self.split_loop(statement)
+        return self.split_leaf(statement)
 
     def split_loop(self, loop: Repeat) -> RowSplit | None:
         read = self.footprints[loop].reads
@@ -174,7 +177,12 @@ class _Scheduler:
                 panels = statement.stores[0].target.buffer
                 packed += estimate(panels.length) * panels.dtype.itemsize
             is_light = isinstance(statement, Pack) or work(statement) < WORK_PER_THREAD
-            if free and footprint.touches(inside) and (wider := self.joined(split, statement)):
+            # After a loop comes only what reads its state, which can then be each thread's own.
+            wanted = footprint.touches(inside)
+            if isinstance(first, Repeat):
+                wanted = not footprint.reads.isdisjoint(Footprint.of(*first.prologue).writes)
+            wider = self.joined(split, statement) if free and wanted else None
+            if wider and (wider.rows == split.rows or not isinstance(first, Repeat)):
                 split = wider
                 members.append(statement)
                 inside.add(footprint)
