@@ -118,6 +118,12 @@ def shape_changes_in_place(x, y):
     return t * 2, t.shape
 
 
+def overwritten_contents_get_zeros(x, y):
+    copied, cleared, assigned = x * 1, x * 2, x * 3
+    assigned[...] = y
+    return copied.copy_(y), cleared.view(-1).zero_(), assigned
+
+
 def augmented_operators(x, y):
     n = (x > 0).long() + 5
     n //= 2
@@ -145,6 +151,7 @@ def augmented_operators(x, y):
     activations_in_place,
     results_go_to_out,
     shape_changes_in_place,
+    overwritten_contents_get_zeros,
     augmented_operators,
 )
 def test_temporaries(function):

@@ -293,7 +293,11 @@ def rebind(x: torch.Tensor, view: View, what: str) -> torch.Tensor:
 
 
 def overwrite(tracer: Tracer, view: View, new: Value) -> None:
-    tracer.memory.write(view, new, taped=torch.is_grad_enabled())
+    """Store contents that owe nothing to the old ones, whose gradient is then zeros, not None."""
+    taped = torch.is_grad_enabled()
+    if taped and view.type.requires_grad and view.type.numel == view.storage.whole.type.numel:
+        new = ops.where(True, new, view.read())
+    tracer.memory.write(view, new, taped)
 
 
 def _store(tracer: Tracer, view: View, result: Value, name: str) -> None:
@@ -305,7 +309,10 @@ def _store(tracer: Tracer, view: View, result: Value, name: str) -> None:
         raise ShapeError(f"the result of {name}, {result.type}, cannot be stored in {kind}")
     for have, want in zip(result.sizes, kind.sizes, strict=True):
         facts().require_equal(have, want, f"the sizes of the result of {name} and of its target")
-    overwrite(tracer, view, ops.to(result, kind.dtype))
+    if name.endswith("_") and not name.endswith("__"):
+        overwrite(tracer, view, ops.to(result, kind.dtype))
+    else:
+        tracer.memory.write(view, ops.to(result, kind.dtype), torch.is_grad_enabled())
 
 
 def _call_with_out(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

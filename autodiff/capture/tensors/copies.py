@@ -78,7 +78,10 @@ def set_item(tracer: Tracer, x: torch.Tensor, index: Any, value: Any) -> Any:
     if isinstance(value, torch.Tensor) and tracer.storage_of(value) is view.storage.root:
         picked = calls.dispatch(tracer, torch.Tensor.__getitem__, (x, index), {})
         check_overlap(picked._view, [tracer.view_of(value)])
-    calls.overwrite(tracer, view, ops.clone(new) if new is operands[2] else new)
+    if new is not operands[2] and new.node is not None and operands[0] in new.node.inputs:
+        tracer.memory.write(view, new, torch.is_grad_enabled())
+    else:
+        calls.overwrite(tracer, view, ops.clone(new))
     return None
 
 

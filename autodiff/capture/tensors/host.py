@@ -35,6 +35,9 @@ class Host(Protocol):
     def location(self) -> Location | None:
         """The line of the user's code that is running."""
 
+    def in_user_code(self) -> bool:
+        """Whether the code that is running is the user's own, and not an installed library's."""
+
     def source_of(self, item: Any) -> Source | None:
         """None for an object that was made during capture, or reached by an unknown path."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,15 @@ def _broadcast_shapes(tracer: Tracer, *shapes: Any) -> torch.Size:
         return torch.Size(map(numbers.from_size, sizes))
 
 
+def _is_compiling(tracer: Tracer) -> bool:
+    """Libraries ask so as to skip shortcuts that read data. The user's own code gets eager's no."""
+    frame: Any = sys._getframe(1)
+    while frame.f_globals.get("__name__", "").startswith("autodiff."):
+        frame = frame.f_back
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package != "torch" and not tracer.host.in_user_code()
+
+
 def _refuse(what: str) -> Callable[..., None]:
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise Unsupported(f"it uses {what}")
@@ -63,6 +73,7 @@ def _grad_and_value(tracer: Tracer, func: Any, argnums: Any = 0, has_aux: bool =
 _REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(torch.utils.checkpoint.checkpoint): _checkpoint,
     id(torch.broadcast_shapes): _broadcast_shapes,
+    id(torch.compiler.is_compiling): _is_compiling,
     id(torch.func.grad): _grad,
     id(torch.func.grad_and_value): _grad_and_value,
     id(torch.func.vjp): transforms.vjp,
