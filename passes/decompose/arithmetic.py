@@ -12,6 +12,7 @@ from autodiff.ir import ops
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import common_dtype, is_nan, is_tensor_value, power, widen
 from autodiff.ir.ops.registry import Op
+from autodiff.ir.types import CPU
 from autodiff.passes.decompose.operands import (
     floating,
     is_operand,
@@ -87,7 +88,8 @@ def mul(input: Any, other: Any) -> Value:
 def _divide_with(division: Op, x: Any, y: Any) -> Value:
     reject_bool(x, y)
     x, y = promoted(x, y)
-    if not common_dtype(x, y).is_floating_point:
+    on_cpu = all(part.device == CPU for part in (x, y) if is_tensor_value(part))
+    if on_cpu and not common_dtype(x, y).is_floating_point:  # Eager checks nothing on a GPU.
         require(y != 0 if isinstance(y, int) else ops.ne(y, 0), "ZeroDivisionError")
     return division(x, y)
 

@@ -163,7 +163,8 @@ def gaussian_nll_loss(
 ) -> Value:
     if not is_tensor_value(var):
         var = ops.full(input.sizes, var, input.dtype, input.device)
-    require(~(var < 0), "var has negative entry/entries")
+    # A number is checked on the host, so that on a GPU too the error can be caught.
+    require(ops.item(total(var < 0)).eq(0), "a variance is negative")
     if var.rank == input.rank - 1:
         var = ops.reshape(var, (*input.sizes[:-1], 1)) if _leads(var, input) else var
     require(var.rank == input.rank, "var is of incorrect size")

@@ -37,18 +37,17 @@ def logsumexp_gradient(
 def standardize_gradient(
     grads: Sequence[Value | None], results: Sequence[Value], x: Value, dims: Sequence[int], eps: Any
 ) -> Gradients:
-    """Rebuilds the result from `x`, which is usually in memory already, while the result is not."""
+    """It does not read `x`: a scale applied to the result needs the result saved anyway."""
     grad, mean_grad, variance_grad, rstd_grad = grads
-    _, mean, _, rstd = results
-    centered, count = x - mean, count_of(x, dims)
+    y, _, _, rstd = results
+    count = count_of(x, dims)
     parts = []
     if grad is not None:
-        y = centered * rstd
         parts.append((grad - average(grad, dims) - y * average(grad * y, dims)) * rstd)
     if mean_grad is not None:
         parts.append(ops.expand(mean_grad / count, x.sizes))
     if variance_grad is not None:
-        parts.append(centered * (variance_grad * 2 / count))
+        parts.append(y * (variance_grad * 2 / rstd / count))
     if rstd_grad is not None:
-        parts.append(centered * (-rstd_grad * (rstd * rstd * rstd) / count))
+        parts.append(y * (-rstd_grad * (rstd * rstd) / count))
     return Gradients(x=functools.reduce(operator.add, parts))
