@@ -117,7 +117,7 @@ class _Fork:
 
     def run(self, *arms: Arm) -> Any:
         capture, outcomes = self.capture, list[Outcome]()
-        location, watched = capture.location(), len(capture.copies)
+        location, watched = capture.location(), capture.copies.position()
         roots = [*arms, self.variables and self.variables.part]
         with Snapshot(capture, roots) as snapshot:
             for arm in arms:
@@ -125,7 +125,7 @@ class _Fork:
                 try:
                     with Builder(outcome.block, location), capture.branching():
                         self._try(arm, outcome, snapshot)
-                    capture.copies.check(watched)
+                    capture.copies.check(watched, snapshot.mark)
                 except (Exception, Unsupported) as error:
                     reason = self._why_impossible(error)
                     for outcome in outcomes:
@@ -298,7 +298,7 @@ class _Fork:
             tensors = [sample for sample in slot.samples if isinstance(sample, torch.Tensor)]
             earlier = [tensor for tensor in tensors if snapshot.existed(tensor)]
             if earlier or at in shared:
-                capture.copies.watch([leaf, *earlier], what)
+                capture.copies.watch([leaf, *earlier], what, frozen=at in shared)
 
 
 def _depends_on_data(condition: Value) -> bool:

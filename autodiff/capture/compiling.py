@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import inspect
 import sys
 from collections.abc import Iterator
@@ -12,12 +13,12 @@ import torch
 from attrs import Factory, define
 
 from autodiff.capture import entry
+from autodiff.capture.copies import Aliased
 from autodiff.capture.expressions import FRAME
 from autodiff.capture.guards import GuardCode, is_library_file
 from autodiff.capture.liveness import Site
 from autodiff.capture.loops import LoopReport
 from autodiff.capture.session import Capture
-from autodiff.capture.snapshots import Aliased
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.tracer import History
 from autodiff.ir.errors import Location, UndecidableError
@@ -58,7 +59,7 @@ def capture_call(
     with _deeper_recursion():
         for _ in range(_MOST_RESTARTS):
             capture = Capture(history, unrolled, getattr(code_owner(function), "__globals__", None))
-            captured = _attempt(capture, function, args, kwargs)
+            captured = contextvars.copy_context().run(_attempt, capture, function, args, kwargs)
             error = captured.error
             if error is None:
                 return captured
@@ -78,6 +79,7 @@ def _attempt(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any])
             seen = _track_call(capture, function, args, kwargs)
             ending = entry.Ending(capture, capture.run(*seen))
             captured.program = program = tracer.finish(ending.leaves)
+            capture.copies.check()
         captured.loops = capture.loops
         captured.running = entry.running(capture, program, ending)
         captured.gathering = entry.gathering(capture, program)

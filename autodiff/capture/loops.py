@@ -13,7 +13,7 @@ from autodiff.capture.guards import is_library_file
 from autodiff.capture.iteration import Lazy, Steps
 from autodiff.capture.jumps import BREAK, CONTINUE, FINISHED, ONWARD, Jump
 from autodiff.capture.liveness import Exits, Site
-from autodiff.capture.rolling import Counted, Plain, Roller
+from autodiff.capture.rolling import Counted, Once, Plain, Roller
 from autodiff.capture.templates import Mismatch
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir.errors import Location
@@ -106,6 +106,16 @@ class SourceLoop:
                 first += 1
         if self.failure is None:
             return self._report(rolled=False, reason="its steps all differ") if first > 1 else None
+        if isinstance(self.failure, Once):
+            return self._take(
+                lambda: branches.branch(
+                    self.capture,
+                    count > first,
+                    lambda: step(steps.item(first)),
+                    lambda: None,
+                    self.variables,
+                )
+            )
         if not is_invariant(count):
             raise self.failure
         count = count.__index__()
@@ -139,6 +149,8 @@ class SourceLoop:
                     return None
                 if not _may_settle(error) or peeled == _MOST_PEELED:
                     self.failure = error
+            if isinstance(self.failure, Once):
+                return self._take(step)
             if self.ending is not None and isinstance(self.failure, Plain):
                 self.failure = None  # It has come to depend on data, so it has to be rolled.
                 if (error := self._roll(step, None)) is None:

@@ -86,8 +86,11 @@ def call_native(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]
         return _draw(capture, owner, name, args[1:] if args and args[0] is owner else args, kwargs)
     if isinstance(callee, weakref.ref) and (source := capture.outside.source_of(callee)):
         return capture.outside.track(callee(), f"{source.code}()", source.path)
-    if isinstance(owner, contextvars.ContextVar) and name == "get":
-        return _ask_each_call(capture, callee, args, kwargs)
+    if isinstance(owner, contextvars.ContextVar):
+        if name == "get" and not capture.context_depths.get(owner):
+            return _ask_each_call(capture, callee, args, kwargs)
+        capture.context_depths[owner] += {"set": 1, "reset": -1}.get(name, 0)
+        return callee(*args, **kwargs)
     if isinstance(owner, _LOCKS):
         return callee(*args, **kwargs)
     if owner is not None and owner in (sys.stdout, sys.stderr) and name in ("write", "flush"):

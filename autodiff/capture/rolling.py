@@ -25,10 +25,11 @@ from autodiff.capture.carrying import (
     size_of,
     stride_between,
 )
+from autodiff.capture.copies import Aliased
 from autodiff.capture.jumps import Jump
 from autodiff.capture.places import MISSING
 from autodiff.capture.segments import Growing
-from autodiff.capture.snapshots import Aliased, Changes, Snapshot
+from autodiff.capture.snapshots import Changes, Snapshot
 from autodiff.capture.structure import is_same
 from autodiff.capture.templates import ANY, Mismatch, Template
 from autodiff.capture.tensors.host import Unsupported
@@ -48,7 +49,11 @@ _CODE, _VALUE, _TRIPS = "the way out", "the result", "the count of steps"
 
 
 class Plain(Unsupported):
-    """The loop is Python's own business: it does no work on tensors, or never goes round."""
+    """The loop is Python's own business: it does no work on tensors."""
+
+
+class Once(Plain):
+    """The loop never goes round."""
 
 
 class Counted(Unsupported):
@@ -93,7 +98,7 @@ class Roller:
     def roll(self) -> Jump | None:
         """If it raises, nothing has changed."""
         capture, location = self.capture, self.variables.site.location
-        reports, watched = len(capture.loops), len(capture.copies)
+        reports, watched = len(capture.loops), capture.copies.position()
         with Snapshot(capture, self._roots()) as self.before:
             for _ in range(_MOST_TRIALS):
                 self.block, settled = Block(self.tracer.graph), False
@@ -130,7 +135,7 @@ class Roller:
 
     # One trial.
 
-    def _trial(self, watched: int) -> bool:
+    def _trial(self, watched: tuple[int, int]) -> bool:
         capture, tracer = self.capture, self.tracer
         high = None if self.trips is None else size_of(self.trips) - 1
         self.index = tracer.numbers.runtime_int(self.block.add_parameter(INT), 0, high)
@@ -141,7 +146,7 @@ class Roller:
             if capture.modes() != modes:
                 raise Unsupported("a step changes the grad or autocast mode")
             if not jumps.may_go_on(ending):
-                raise Plain("its first step always leaves it")
+                raise Once("its first step always leaves it")
             self._record_own(ending)
             changes = self.inside.changes()
         if not self.is_needed and not self._works_on_tensors(changes):
@@ -156,7 +161,7 @@ class Roller:
             for key, addition in changes.additions.items()
         }
         self._check_sharing()
-        capture.copies.check(watched)
+        capture.copies.check(watched, self.inside.mark)
         self._close(ending)
         return True
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import types
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from autodiff.capture import (
     places,
     segments,
 )
+from autodiff.capture.copies import Copies
 from autodiff.capture.either import Either
 from autodiff.capture.expressions import FRAME
 from autodiff.capture.frame import Frame
@@ -30,10 +32,11 @@ from autodiff.capture.loops import LoopReport
 from autodiff.capture.outside import Outside
 from autodiff.capture.places import MISSING
 from autodiff.capture.rolling import Roller
-from autodiff.capture.snapshots import Copies, Snapshot
+from autodiff.capture.snapshots import Snapshot
 from autodiff.capture.structure import ATOMS, Form, Sealed, assemble, take_apart
 from autodiff.capture.tensors.ambient import Ambient
 from autodiff.capture.tensors.host import Source, Unsupported
+from autodiff.capture.tensors.memory import View
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.tracer import History, Tracer
@@ -49,16 +52,17 @@ class Capture(Sealed):
 
     def __init__(self, history: History, unrolled: dict[Site, BaseException], scope: Any) -> None:
         self.unrolled, self.main_globals = unrolled, scope
-        self.tracer = Tracer(self, history)
+        self.copies = Copies(self)
+        self.tracer = _WatchedTracer(self, history)
         self.guards = GuardCode()
         self.outside = Outside(self.guards, self.tracer)
-        self.copies = Copies(self)
         self.loops: list[LoopReport] = []
         self.suspects: list[Site] = []  # Rolled loops that left symbolic values behind.
         self.rolling: list[Roller | None] = []  # None is a branch within the loop before it.
         self.replays: list[tuple[Any, Any, Any]] = []
         self.draws: list[tuple[Source, str]] = []
         self.stands_for: dict[int, tuple[Any, torch.Tensor]] = {}
+        self.context_depths: Counter[Any] = Counter()  # Of each `ContextVar`: sets less resets.
         self.is_raising = False
 
     # The tracer's host.
@@ -91,14 +95,12 @@ class Capture(Sealed):
             raise Unsupported(f"code that runs in the backward pass changes `{change.path}`")
         return result
 
-    def paused(self) -> contextlib.AbstractContextManager[Any]:
-        return _NO_CONTEXT
-
     # Running.
 
     def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = self.call(function, *args, **kwargs)
-        self.copies.check()
+        if any(self.context_depths.values()):
+            raise Unsupported("a context variable is left set")
         return result
 
     def frame(self, function: Any, cells: dict[str, types.CellType], sites: list[Site]) -> Frame:
@@ -235,8 +237,8 @@ class Capture(Sealed):
 
     # Control flow.
 
-    def modes(self) -> Ambient:
-        return Ambient.now()
+    def modes(self) -> tuple[Any, ...]:
+        return Ambient.now(), self.context_depths.total()
 
     def negate(self, condition: Any) -> Any:
         return operators.negate(self, condition)
@@ -309,6 +311,15 @@ class Capture(Sealed):
             return False
         items.append(value)
         return True
+
+
+class _WatchedTracer(Tracer):
+    host: Capture
+
+    def view_of(self, tensor: torch.Tensor) -> View:
+        view = super().view_of(tensor)
+        self.host.copies.note_use(view.storage.root)
+        return view
 
 
 class Callback(Sealed):

@@ -72,6 +72,8 @@ def _nested(code: CodeType) -> list[CodeType]:
 def _lines_of(filename: str) -> list[str]:
     if filename == "<string>" and "-c" in sys.orig_argv[:-1]:
         return sys.orig_argv[sys.orig_argv.index("-c") + 1].splitlines(keepends=True)
+    if filename.startswith("<frozen "):
+        filename = getattr(sys.modules.get(filename[8:-1]), "__file__", None) or filename
     return linecache.getlines(filename)
 
 

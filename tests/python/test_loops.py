@@ -64,7 +64,7 @@ def negative_stride(xs, w):
 
 @rolled
 def zipped_and_enumerated(xs, w):
-    for i, (a, b) in enumerate(zip(xs, xs[1:], strict=False), start=1):
+    for i, (a, b) in enumerate(zip(xs, xs[1:] * 2, strict=False), start=1):
         w = w + a * b / i
     return w
 
