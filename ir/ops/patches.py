@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from autodiff.ir import ops, terms
-from autodiff.ir.builder import facts
+from autodiff.ir.builder import builder, facts
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.facts import SizeFacts
 from autodiff.ir.graph import Value
@@ -19,10 +19,14 @@ from autodiff.ir.types import CPU, TensorType
 
 
 def is_small(x: Value, work: Size, limit: int) -> bool:
-    """Whether an op on `x` costs so little that calling torch's kernel would cost more."""
-    estimate = hint_of(facts().resolve(work))
+    """Whether an op on `x` costs so little that calling torch's kernel would cost more.
+
+    Symbolic sizes may grow, so their hints count only where the call would break up a loop.
+    """
+    nested = builder().block is not builder().graph.block
+    estimate = hint_of(work) if nested else work
     inline = x.device == CPU and x.dtype in (torch.float32, torch.float64)
-    return inline and estimate is not None and 0 < estimate <= limit
+    return inline and isinstance(estimate, int) and 0 < estimate <= limit
 
 
 class Sliding(NamedTuple):

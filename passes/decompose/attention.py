@@ -13,7 +13,7 @@ from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import widen
 from autodiff.ir.ops.rules import same_device, same_dtype
-from autodiff.ir.sizes import hint_of, product
+from autodiff.ir.sizes import product
 from autodiff.ir.types import CPU
 from autodiff.passes.decompose.integers import settled
 from autodiff.passes.decompose.joining import repeat_interleave
@@ -102,7 +102,8 @@ def scaled_dot_product_attention(
         scale = max(width, 1) ** -0.5 if isinstance(width, int) else ops.rsqrt(width)
     bias = None if attn_mask is None else _as_bias(attn_mask, query)
     scores = (*query.sizes[:-1], key.sizes[-2])
-    large = (hint_of(product(scores)) or 0) >= _FUSED_FROM
+    count = product(scores)  # If it is symbolic, it may grow.
+    large = count >= _FUSED_FROM if isinstance(count, int) else facts().proves_at_most(1, count)
     dropout_p = settled(dropout_p) if large else dropout_p
     if large and _fits_kernel(query, key, value, attn_mask, dropout_p):
         if bias is not None:

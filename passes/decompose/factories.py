@@ -14,7 +14,7 @@ from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import common_dtype, is_tensor_value
 from autodiff.ir.sizes import Size, size_max
 from autodiff.ir.types import TensorType
-from autodiff.passes.decompose.indexing import fill_where, spread
+from autodiff.passes.decompose.indexing import spread
 from autodiff.passes.decompose.integers import (
     as_int,
     as_size,
@@ -124,10 +124,8 @@ def fill(input: Value, value: Any) -> Any:
     if is_tensor_value(value) and value.rank:
         raise ShapeError(f"expected a value with no dimensions, but got {value.type}")
     require_fits(value, input.dtype)
-    if not input.type.requires_grad:
-        return spread(value, input.type)
-    # What is overwritten gets a gradient of zeros, not None.
-    return fill_where(input, ops.full((), True, torch.bool, input.device), value)
+    filled = spread(value, input.type)
+    return ops.flat_in(filled, input) if input.type.requires_grad else filled
 
 
 @decomposes("zero_", layout="preserve")

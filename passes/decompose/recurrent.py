@@ -16,7 +16,7 @@ from autodiff.passes.decompose.integers import as_int
 from autodiff.passes.decompose.products import linear
 from autodiff.passes.decompose.random import dropout
 from autodiff.passes.decompose.table import BY_PATH, decomposes
-from autodiff.passes.decompose.views import order_before_permute
+from autodiff.passes.decompose.views import order_before_permute, split_with_sizes
 
 
 def _require_sizes(x: Value, sizes: Sequence[Size], what: str) -> None:
@@ -105,6 +105,17 @@ def _sweep(
     return loop.stacks[0], loop.finals
 
 
+def _cast_together(params: Sequence[Value]) -> Sequence[Value]:
+    """If autocast has cast every weight, one cast of a flat buffer replaces them all."""
+    sources = [p.node.inputs[0] for p in params if p.node is not None and p.op is ops.to]
+    if len(sources) != len(params) or len({x.dtype for x in sources}) != 1:
+        return params
+    _require_alike(*params)
+    flat = ops.to(ops.concat(*map(terms.flatten, sources), dim=0), params[0].dtype)
+    pieces = split_with_sizes(flat, [x.type.numel for x in sources])
+    return [ops.reshape(piece, x.sizes) for piece, x in zip(pieces, sources, strict=True)]
+
+
 def _group_weights(params: Sequence[Value], count: int, has_biases: bool) -> list[_Weights]:
     each, plain = len(params) // count, 4 if has_biases else 2
     if each * count != len(params) or each - plain not in (0, 1):
@@ -143,7 +154,10 @@ def _register(name: str, cell: _Cell) -> None:
         facts().require_at_most(1, xs.sizes[0], "the sequence is empty")
         for part in initial:
             _require_sizes(part, (layers * directions, xs.sizes[1], part.sizes[-1]), "the state")
-        weights, finals = _group_weights(params, layers * directions, has_biases), []
+        weights, finals = (
+            _group_weights(_cast_together(params), layers * directions, has_biases),
+            [],
+        )
         for layer in range(layers):
             xs = dropout(xs, p, training) if layer else xs
             outputs: list[Value] = []

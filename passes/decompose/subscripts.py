@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 
@@ -31,11 +31,7 @@ def _is_integer(item: Any) -> bool:
     if isinstance(item, Value):
         whole = not (item.dtype.is_floating_point or item.dtype.is_complex or is_mask(item))
         return whole and not item.rank
-    return isinstance(item, Expr) or (hasattr(item, "__index__") and _is_number(item))
-
-
-def _is_number(item: Any) -> bool:
-    return not isinstance(item, bool) and not getattr(item, "ndim", 0)
+    return isinstance(item, (Expr, SupportsIndex)) and not isinstance(item, bool)
 
 
 def _index_tensor(item: Any, device: torch.device) -> Value | None:
@@ -55,9 +51,7 @@ def _index_tensor(item: Any, device: torch.device) -> Value | None:
 
 
 def _items(x: Value, index: Any) -> list[Any] | None:
-    if isinstance(index, list) and not all(
-        isinstance(i, (int, Expr)) or _is_scalar(i) for i in index
-    ):
+    if isinstance(index, list) and not all(map(_is_number, index)):
         return None  # Torch reads some of these as tuples.
     items = []
     for item in index if isinstance(index, tuple) else (index,):
@@ -69,8 +63,8 @@ def _items(x: Value, index: Any) -> list[Any] | None:
     return items if sum(item is ... for item in items) <= 1 else None
 
 
-def _is_scalar(item: Any) -> bool:
-    return isinstance(item, Value) and not is_tensor_value(item)
+def _is_number(item: Any) -> bool:
+    return is_operand(item) and not is_tensor_value(item)
 
 
 def _span(item: Any) -> int:
@@ -135,6 +129,8 @@ def assign(x: Value, index: Any, value: Any) -> Any:
         new = spread(
             drop_leading_ones(value, view.rank) if is_tensor_value(value) else value, view.type
         )
+        if x.type.requires_grad and view.type.numel == x.type.numel:
+            new = ops.flat_in(new, view)  # What is overwritten gets zeros, not None.
     elif is_tensor_value(value) and value.dtype != x.dtype:
         return NotImplemented
     else:

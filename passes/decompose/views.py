@@ -47,7 +47,7 @@ def reshape(
     input: Value, *sizes: Any, shape: Any = None, size: Any = None, dtype: Any = None
 ) -> Any:
     wanted = listed(sizes or (size if shape is None else shape))
-    if dtype is not None or (wanted and hasattr(wanted[0], "is_floating_point")):
+    if dtype is not None or (wanted and isinstance(wanted[0], torch.dtype)):
         return NotImplemented
     return ops.reshape(input, _fill_in(as_sizes(wanted), input.type.numel))
 

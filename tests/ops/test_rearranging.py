@@ -62,6 +62,15 @@ def test_assignment(index, sizes):
     assert_compiles_like_eager(assigned, leaf(3, 4, 5), leaf(*sizes))
 
 
+def test_what_is_overwritten_gets_a_gradient_of_zeros():
+    def replaced(x, value):
+        y = x.sin()
+        y[:] = value
+        return y
+
+    assert_compiles_like_eager(replaced, leaf(3), leaf(3))
+
+
 def test_slices_at_a_loop_index_stay_rolled_and_unchecked():
     def smoothed(x):
         total = x[:, :3]

@@ -47,6 +47,19 @@ def test_dropout_falls_between_layers_in_training():
     torch.testing.assert_close(compiled.eval()(x), network(x))
 
 
+def test_autocast_casts_the_weights_into_one_buffer():
+    network, x = nn.RNN(2, 3, num_layers=2), torch.randn(4, 5, 2)
+    compiled, weights = autodiff.jit(network, strict=True), list(network.parameters())
+    with torch.autocast("cpu"):
+        ours, theirs = compiled(x)[0], network(x)[0]
+        casts = [
+            node.output for node in autodiff.trace(network, x).walk() if node.kind == "aten::to"
+        ]
+    assert (sum(weight.numel() for weight in weights),) in [cast.sizes for cast in casts]
+    found, expected = ((y, torch.autograd.grad(y.sum(), weights)) for y in (ours, theirs))
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0.05)
+
+
 def test_weights_of_mixed_dtypes_are_an_error():
     network = nn.GRU(2, 3)
     network.weight_hh_l0 = nn.Parameter(network.weight_hh_l0.double())
