@@ -20,8 +20,14 @@ def _saves_nothing(node: Node) -> bool:
     if node.op is ops.mul or node.op is ops.div:
         return node.inputs[1].is_constant
     linear = ops.add, ops.sub, ops.neg, ops.sum, ops.to, ops.clone, ops.concat
-    writes = ops.select_scatter, ops.window_scatter
-    return VIEW in node.op.traits or node.op in (*linear, *writes, ops.loop, ops.if_)
+    masks = ops.select_scatter, ops.window_scatter, ops.zero_unless
+    return VIEW in node.op.traits or node.op in (*linear, *masks, ops.loop, ops.if_)
+
+
+def _shares_memory(node: Node) -> bool:
+    if node.op is ops.reshape:
+        return node.inputs[0].op is not ops.expand
+    return node.op is ops.detach or (VIEW in node.op.traits and node.op is not ops.flip)
 
 
 def _enclosing(node: Node) -> list[Node]:
@@ -60,15 +66,19 @@ class EagerGraph:
                     return True
                 if user.op is ops.loop and at >= 2:
                     aliases.append(Loop(user).carried[at - 2])
-                elif user.op is ops.detach or (VIEW in user.op.traits and user.op is not ops.flip):
+                elif _shares_memory(user):
                     aliases += user.outputs
         return False
 
     def _reads(self, node: Node, value: Value) -> bool:
         if node not in self._read:
             live = [output for output in node.outputs if output in self._live]
-            saves = live and not _saves_nothing(node)
-            self._read[node] = values_read(node, live, self._live) if saves else set()
+            # What torch saves for an op that we only call is not known.
+            known = live and not _saves_nothing(node) and node.op is not ops.foreign
+            read = values_read(node, live, self._live) if known else set()
+            if node.op in (ops.div, ops.leaky_relu, ops.erfinv) and node.output in read:
+                read = set(node.inputs)  # Our formulas read the result where eager's do not.
+            self._read[node] = read
         return value in self._read[node]
 
     def independent_outputs(self) -> list[list[int]]:

@@ -118,6 +118,8 @@ class Split:
         if not (groups := [group for group in groups if group]):
             return
         has_blocks = any(node.blocks for node in graph.nodes)
+        if has_blocks:  # Some formulas consult the types, which loop rewrites leave stale.
+            propagate_requires_grad(graph)
         count_active_loops(self._active)
         flags = requires_grad_flags(graph, self._active) if has_blocks else {}
         self._outputs, self._feeding = list(graph.outputs), feeding

@@ -107,6 +107,7 @@ def test_a_graph_of_meta_tensors_can_be_inspected():
         lambda x, w: x.clone() * w,
         lambda x, w: (x * 1) * w,
         lambda x, w: (x + w).exp().clone(),
+        lambda x, w: (x + 1) / w,
     ],
 )
 def test_what_eager_does_not_save_may_change_before_backward(program):
