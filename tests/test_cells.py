@@ -1,0 +1,41 @@
+"""The LSTM cells are one kernel each way, with their biases broadcast."""
+
+import pytest
+import torch
+
+import autodiff
+from benchmarks.programs import gated_gelu, lstm_cell, milstm_cell
+from tests.oracle import assert_like_eager, leaf
+
+
+def cell_arguments(vectors, dtype=torch.float32):
+    shapes = [(3, 5), (3, 4), (3, 4), (16, 5), (16, 4), *[(16,)] * vectors]
+    return [leaf(*shape, dtype=dtype) for shape in shapes]
+
+
+def work_in(graph):
+    return [
+        node.kind for node in graph.nodes if node.kind not in ("prim::Constant", "aten::permute")
+    ]
+
+
+@pytest.mark.parametrize("cell, vectors", [(lstm_cell, 2), (milstm_cell, 4)])
+def test_a_cell_is_one_kernel_each_way(cell, vectors, expect):
+    args = cell_arguments(vectors)
+    gradient = assert_like_eager(cell, args, order=2).gradient_for(*args)
+    assert work_in(gradient.f) == ["aten::mm", "aten::mm", "prim::FusionGroup"]
+    assert work_in(gradient.df) == ["prim::FusionGroup", *["aten::mm"] * 4]
+    expect(f"{cell.__name__}.f", gradient.f)
+    expect(f"{cell.__name__}.df", gradient.df)
+
+
+@pytest.mark.parametrize("cell, vectors", [(lstm_cell, 2), (milstm_cell, 4)])
+def test_a_cell_passes_gradcheck(cell, vectors):
+    compiled, args = autodiff.jit(cell, strict=True), cell_arguments(vectors, torch.float64)
+    assert torch.autograd.gradcheck(compiled, args)
+    assert torch.autograd.gradgradcheck(compiled, args, fast_mode=True)
+
+
+def test_a_gated_activation_saves_two_tensors():
+    args = leaf(512, 1024), leaf(512, 1024), leaf(1024), leaf(1024)
+    assert autodiff.jit(gated_gelu).explain(*args).saved_bytes < 2.1 * args[0].nbytes

@@ -1,0 +1,86 @@
+"""Compiled modules beside the rest of PyTorch."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import autodiff
+
+
+class Recurrence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.GRUCell(3, 5), nn.Linear(5, 1)
+
+    def forward(self, xs):
+        h = None
+        for x in xs:
+            h = self.cell(x, h)
+        return self.head(h).square().mean()
+
+
+def train(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).backward()
+        optimizer.step()
+
+
+def train_one_rank(rank, model, batches, folder):
+    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    compiled = autodiff.jit(copy.deepcopy(model), strict=True)
+    train(nn.parallel.DistributedDataParallel(compiled), batches.chunk(2, 2)[rank])
+    torch.save(compiled.state_dict(), folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+def test_two_distributed_processes_train_as_one_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if torch.backends.mps.is_built() else "lo")
+    model, batches = Recurrence(), torch.randn(4, 6, 8, 3)
+    torch.multiprocessing.spawn(train_one_rank, (model, batches, tmp_path), nprocs=2)
+    train(model, batches)
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+def test_vmap_and_forward_mode_give_eagers_result():
+    def fn(x):
+        return (x * x).sin().sum()
+
+    compiled, x = autodiff.jit(fn), torch.randn(4, 3)
+    compiled(x[0])
+    torch.testing.assert_close(torch.func.vmap(compiled)(x), torch.func.vmap(fn)(x))
+    torch.testing.assert_close(*(torch.func.jvp(f, (x[0],), (x[1],)) for f in (compiled, fn)))
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x[0], x[1])
+        tangents = [torch.autograd.forward_ad.unpack_dual(f(dual)).tangent for f in (compiled, fn)]
+    torch.testing.assert_close(*tangents)
+
+
+def test_kernels_show_by_name_in_the_profiler():
+    @autodiff.jit
+    def swish(x):
+        return (x * x.sigmoid()).sum()
+
+    with torch.profiler.profile() as profile:
+        swish(torch.randn(8, requires_grad=True)).backward()
+    names = {event.key for event in profile.key_averages()}
+    assert {"autodiff::swish", "autodiff::swish.backward"} <= names
+
+
+def test_a_scaled_step_under_autocast_updates_the_float32_weights():
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(16, 4)
+    models = copy.deepcopy(model), autodiff.jit(copy.deepcopy(model), strict=True)
+    for each in models:
+        scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(each.parameters(), lr=1)
+        with torch.autocast("cpu"):
+            loss = each(x).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+    assert not torch.equal(models[1][0].weight, model[0].weight)
+    torch.testing.assert_close(*(each.state_dict() for each in models), rtol=2e-2, atol=1e-2)
