@@ -10,6 +10,7 @@ from autodiff.ir.errors import ShapeError, UndecidableError
 from autodiff.ir.sizes import (
     UNKNOWN,
     Apply,
+    Expr,
     Size,
     Symbol,
     as_symbol,
@@ -86,14 +87,18 @@ class SizeFacts:
         return self.proves_at_most(size, -1) or self.proves_at_most(1, size)
 
     def proves_equal(self, left: Size | Sequence[Size], right: Size | Sequence[Size]) -> bool:
-        if isinstance(left, Sequence) or isinstance(right, Sequence):
-            assert isinstance(left, Sequence) and isinstance(right, Sequence)
-            return len(left) == len(right) and all(map(self.proves_equal, left, right))
         if isinstance(left, int) and isinstance(right, int):
             return left == right
+        if not isinstance(left, (int, Expr)) or not isinstance(right, (int, Expr)):
+            assert isinstance(left, Sequence) and isinstance(right, Sequence)
+            return len(left) == len(right) and all(map(self.proves_equal, left, right))
+        if left == right and left is not UNKNOWN:
+            return True
         return self.proves(Condition(left - right, "=="))
 
     def proves_at_most(self, left: Size, right: Size) -> bool:
+        if isinstance(left, int) and isinstance(right, int):
+            return left <= right
         return self.proves(Condition(right - left, ">="))
 
     # Decisions guard what they cannot prove.
@@ -143,7 +148,8 @@ class SizeFacts:
             self.require(Condition(left - right, "=="), f"{what} differ: {left} and {right}")
 
     def require_at_most(self, left: Size, right: Size, message: str) -> None:
-        self.require(Condition(right - left, ">="), message)
+        if not (isinstance(left, int) and isinstance(right, int) and left <= right):
+            self.require(Condition(right - left, ">="), message)
 
     def _guard(self, condition: Condition) -> None:
         condition = condition._replace(size=self.resolve(condition.size))

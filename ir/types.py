@@ -182,7 +182,7 @@ def is_tensor(kind: Type) -> bool:
 def is_complete(kind: Type) -> bool:
     """Whether no `Tensor` and no `*` hides anything in this type."""
     if isinstance(kind, TensorType):
-        return UNKNOWN not in kind.sizes
+        return id(UNKNOWN) not in map(id, kind.sizes)
     if isinstance(kind, ListType):
         return is_complete(kind.element)
     return not isinstance(kind, AnyTensorType)

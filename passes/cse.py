@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from autodiff.ir import ops
 from autodiff.ir.graph import Block, Graph, Node, constant_key
-from autodiff.ir.ops.registry import PURE
+from autodiff.ir.ops.registry import CONSTANT, PURE
 from autodiff.ir.sizes import Symbol
 from autodiff.ir.symbols import symbols_defined
 
@@ -19,7 +19,9 @@ def _merge_in(block: Block, available: dict[Hashable, Node], bound: set[Symbol])
     changed = False
     added: list[tuple[dict[Hashable, Node], Hashable]] = []
     for node in block.nodes:
-        if defined := symbols_defined(node):
+        if node.op is CONSTANT:  # They are pooled.
+            continue
+        if node.attributes and (defined := symbols_defined(node)):
             if defined & bound:  # From here on the same constant may be another size.
                 available = {}
             bound = bound | defined
@@ -55,7 +57,7 @@ def _key(node: Node) -> Hashable | None:
         return None
     if op is ops.autograd_zero:
         return op, node.output.type
-    if op is ops.mul or (op is ops.add and all(alpha.literal == 1 for alpha in inputs[2:])):
+    if op is ops.mul or (op is ops.add and inputs[-1].literal == 1):
         return op, frozenset(inputs[:2])
     if not node.attributes:
         return op, *inputs

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from autodiff.ir import ops
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.control import Loop
-from autodiff.ir.ops.registry import PURE
+from autodiff.ir.ops.registry import CONSTANT, PURE
 
 
 def eliminate_dead_code(graph: Graph) -> bool:
@@ -31,6 +31,8 @@ def must_run(node: Node) -> bool:
     """Whether the node stays even if its outputs are unused."""
     if PURE not in node.op.traits:
         return node.op is not ops.seed
+    if node.op is CONSTANT or not (node.attributes or node.blocks):
+        return False
     if node.attributes.get("binds"):
         return True
     if node.op is ops.custom_gradient:  # Its block runs only in a derivative.

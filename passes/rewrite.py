@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder
@@ -19,31 +19,45 @@ Rule: TypeAlias = Callable[..., Any]
 """Takes a node and its arguments, and returns None or what stands for its output or outputs."""
 
 
+class _Entry(NamedTuple):
+    rule: Rule
+    targets: tuple[Op | Trait, ...]
+    after: Collection[Op]
+    any_types: bool
+
+
 class Rules:
     """Rules, in the order in which they are tried."""
 
     def __init__(self, *others: Rules) -> None:
-        self._entries: list[tuple[tuple[Op | Trait, ...], Rule, bool]]
-        self._entries = [entry for other in others for entry in other._entries]
-        self._by_op: dict[Op, list[tuple[Rule, bool]]] = {}
+        self._entries: list[_Entry] = [entry for other in others for entry in other._entries]
+        self._matches: dict[tuple[Op, frozenset[Op]], list[_Entry]] = {}
 
-    def on(self, *targets: Op | Trait, any_types: bool = False) -> Callable[[Rule], Rule]:
-        """Add a rule for some ops or traits. It sees only plain nodes, unless `any_types`."""
+    def on(
+        self, *targets: Op | Trait, after: Collection[Op] = (), any_types: bool = False
+    ) -> Callable[[Rule], Rule]:
+        """Add a rule for some ops or traits. It sees only plain nodes, unless `any_types`.
+
+        With `after`, it is tried only where one of those ops computes an input, which spares most
+        nodes every rule.
+        """
 
         def register(rule: Rule) -> Rule:
-            self._entries.append((targets, rule, any_types))
+            self._entries.append(_Entry(rule, targets, after, any_types))
             return rule
 
         return register
 
-    def matching(self, op: Op) -> list[tuple[Rule, bool]]:
-        if op not in self._by_op:
-            self._by_op[op] = [
-                (rule, any_types)
-                for targets, rule, any_types in self._entries
-                if op in targets or op.traits.intersection(targets)
+    def matching(self, node: Node) -> list[_Entry]:
+        op, producers = key = node.op, frozenset([x.node.op for x in node.inputs if x.node])
+        if (found := self._matches.get(key)) is None:
+            found = self._matches[key] = [
+                entry
+                for entry in self._entries
+                if op in entry.targets or op.traits.intersection(entry.targets)
+                if not entry.after or producers.intersection(entry.after)
             ]
-        return self._by_op[op]
+        return found
 
 
 def rewrite(graph: Graph, rules: Rules) -> bool:
@@ -58,9 +72,9 @@ def _rewrite_block(block: Block, rules: Rules) -> bool:
     with Builder(block) as emitter:
         while pending:
             node = pending.pop()
-            if node.block is None:
+            if node.block is None or node.op is CONSTANT:
                 continue
-            if matching := rules.matching(node.op):
+            if matching := rules.matching(node):
                 emitter.before, emitter.location = node, node.location
                 if (emitted := _apply_first(node, matching)) is not None:
                     pending += emitted
@@ -71,11 +85,13 @@ def _rewrite_block(block: Block, rules: Rules) -> bool:
     return changed
 
 
-def _apply_first(node: Node, matching: list[tuple[Rule, bool]]) -> list[Node] | None:
+def _apply_first(node: Node, matching: list[_Entry]) -> list[Node] | None:
     """The nodes that the first fitting rule emits, last first."""
     args, plain, previous = node.args, is_plain(node), node.previous
-    for rule, any_types in matching:
+    for rule, _, _, any_types in matching:
         result = rule(node, *args) if plain or any_types else None
+        if result is None and node.previous is previous:
+            continue
         emitted = []
         cursor = node.previous
         while cursor is not previous:
@@ -142,7 +158,7 @@ def is_plain(node: Node) -> bool:
             return False
         if at < len(parameters) and parameters[at].name in ("dim", "keepdim", "length", "step"):
             return False
-    return all(is_complete(value.type) for value in node.outputs)
+    return all([is_complete(value.type) for value in node.outputs])
 
 
 def made_by(value: Any, *candidates: Op) -> Node | None:

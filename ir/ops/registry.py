@@ -12,6 +12,8 @@ from attrs import define
 
 
 class Trait(enum.Enum):
+    __hash__ = object.__hash__  # Passes ask for traits constantly, and an enum's own hash is slow.
+
     PURE = "has no effect, and equal inputs give equal outputs"
     POINTWISE = "works on each element alone, broadcasting its operands"
     VIEW = "picks or rearranges elements of its first input, and computes nothing"

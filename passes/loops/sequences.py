@@ -49,19 +49,20 @@ def can_leave(loop: Loop, node: Node) -> bool:
 
 def is_better_outside(loop: Loop, node: Node) -> bool:
     """Products that reuse an operand, totals, and ops without a kernel."""
-    op, flags = node.op, [varies(loop, value) for value in node.inputs]
-    if not node.outputs or not _fits_in_memory(loop, node):
+    op = node.op
+    if op in _NATIVE or POINTWISE in op.traits or VIEW in op.traits or not node.outputs:
         return False
+    flags = [varies(loop, value) for value in node.inputs]
     if REDUCTION in op.traits:
         # A total mixes the rows of a batch, which keeps threads from sharing them out.
         is_total = node.outputs[0].type.numel == 1 and node.inputs[0].type.numel != 1
-        return is_total and bool(loop.carried) and batching_rule(node, flags) is not None
-    if PRODUCT in op.traits or op in CONVOLUTIONS:
-        reuses = op is not ops.bmm and not all(flags[:2])
-        return reuses and batching_rule(node, flags) is not None
-    native = op in _NATIVE or op.expansion is not None or op.traits & {POINTWISE, VIEW}
-    # Without carried values, the loop is no more than what this op would be given.
-    return not native and bool(loop.carried)
+        better = is_total and bool(loop.carried) and batching_rule(node, flags) is not None
+    elif PRODUCT in op.traits or op in CONVOLUTIONS:
+        better = op is not ops.bmm and not all(flags[:2]) and batching_rule(node, flags) is not None
+    else:
+        # Without carried values, the loop is no more than what this op would be given.
+        better = op.expansion is None and bool(loop.carried)
+    return better and _fits_in_memory(loop, node)
 
 
 def _fits_in_memory(loop: Loop, node: Node) -> bool:

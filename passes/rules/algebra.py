@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ import torch
 from autodiff.ir import ops
 from autodiff.ir.builder import builder, facts
 from autodiff.ir.graph import Node, Value
-from autodiff.ir.ops.registry import POINTWISE
+from autodiff.ir.ops.reductions import summed_dims
+from autodiff.ir.ops.registry import CONSTANT, POINTWISE
 from autodiff.ir.sizes import Expr
 from autodiff.ir.terms import matrix_transpose
 from autodiff.ir.types import TensorType
@@ -31,7 +33,7 @@ def _is_number(item: Any, number: float) -> bool:
     return isinstance(item, (int, float)) and item == number
 
 
-@ALGEBRA.on(ops.add, ops.sub, ops.mul, ops.div, ops.where)
+@ALGEBRA.on(ops.add, ops.sub, ops.mul, ops.div, ops.where, after=[ops.full])
 def use_number_for_filled(node: Node, *args: Any) -> Value | None:
     if not isinstance(node.output.type, TensorType) or node.output.dtype not in _FULL_PRECISION:
         return None
@@ -47,7 +49,7 @@ def use_number_for_filled(node: Node, *args: Any) -> Value | None:
     return None
 
 
-@ALGEBRA.on(POINTWISE)
+@ALGEBRA.on(POINTWISE, after=[ops.expand])
 def expand_after_computing(node: Node, *args: Any) -> Value | None:
     """Pointwise ops broadcast by themselves, and have less to do on the small operands."""
     expands = [made_by(arg, ops.expand) for arg in args]
@@ -60,7 +62,7 @@ def expand_after_computing(node: Node, *args: Any) -> Value | None:
     return ops.expand(node.op(*small, **node.attributes), node.output.sizes)
 
 
-@ALGEBRA.on(ops.mul)
+@ALGEBRA.on(ops.mul, after=[CONSTANT])
 def drop_product_with_one(node: Node, x: Any, y: Any) -> Value | None:
     for value, factor in ((x, y), (y, x)):
         if isinstance(value, Value) and _is_real(node) and value.dtype == node.output.dtype:
@@ -71,7 +73,7 @@ def drop_product_with_one(node: Node, x: Any, y: Any) -> Value | None:
     return None
 
 
-@ALGEBRA.on(ops.div)
+@ALGEBRA.on(ops.div, after=[CONSTANT])
 def multiply_by_exact_reciprocal(node: Node, x: Any, y: Any) -> Value | None:
     if not isinstance(x, Value) or x.dtype not in _FULL_PRECISION or type(y) not in (int, float):
         return None
@@ -82,18 +84,18 @@ def multiply_by_exact_reciprocal(node: Node, x: Any, y: Any) -> Value | None:
 @ALGEBRA.on(ops.add, ops.sub)
 def drop_neutral_zero(node: Node, x: Any, y: Any, alpha: Any) -> Value | None:
     """For floats the neutral addend is -0.0, and the neutral subtrahend is 0.0."""
-    if alpha != 1 or not _is_real(node):
+    if alpha != 1:
         return None
     adds = node.op is ops.add
     for value, other in ((x, y), (y, x)) if adds else ((x, y),):
         zero = fill_of(other) if isinstance(other, Value) else other
-        if isinstance(value, Value) and _is_number(zero, 0):
+        if _is_number(zero, 0) and isinstance(value, Value) and _is_real(node):
             if not value.dtype.is_floating_point or (math.copysign(1, zero) < 0) == adds:
                 return value
     return None
 
 
-@ALGEBRA.on(ops.add, ops.sub)
+@ALGEBRA.on(ops.add, ops.sub, after=[ops.neg])
 def absorb_negation(node: Node, x: Any, y: Any, alpha: Any) -> Value | None:
     if alpha != 1 or not _is_real(node):
         return None
@@ -106,7 +108,7 @@ def absorb_negation(node: Node, x: Any, y: Any, alpha: Any) -> Value | None:
     return None
 
 
-@ALGEBRA.on(ops.neg, ops.bitwise_not)
+@ALGEBRA.on(ops.neg, ops.bitwise_not, after=[ops.neg, ops.bitwise_not])
 def cancel_involution(node: Node, x: Any) -> Value | None:
     inner = made_by(x, node.op)
     return inner.inputs[0] if inner else None
@@ -131,7 +133,7 @@ def skip_lossless_cast(node: Node, x: Any, dtype: torch.dtype) -> Value | None:
     return None
 
 
-@ALGEBRA.on(ops.where)
+@ALGEBRA.on(ops.where, after=[CONSTANT, ops.full])
 def choose_decided_side(node: Node, condition: Any, x: Any, y: Any) -> Any:
     decided = fill_of(condition) if isinstance(condition, Value) else condition
     if decided is None or isinstance(decided, Expr):
@@ -140,7 +142,7 @@ def choose_decided_side(node: Node, condition: Any, x: Any, y: Any) -> Any:
     return taken if may_drop(other) else None
 
 
-@ALGEBRA.on(ops.where)
+@ALGEBRA.on(ops.where, after=[ops.bitwise_not])
 def swap_sides_of_negation(node: Node, condition: Any, x: Any, y: Any) -> Value | None:
     negation = made_by(condition, ops.bitwise_not)
     if negation is None or not isinstance(condition.type, TensorType):
@@ -166,7 +168,26 @@ def drop_sum_to_own_size(node: Node, x: Value, size: Any) -> Value | None:
     return ops.reshape(x, size) if facts().proves_equal(x.sizes, (1,) * lead + size) else None
 
 
-@ALGEBRA.on(ops.permute)
+@ALGEBRA.on(ops.sum, ops.sum_to_size, after=[ops.sum, ops.sum_to_size])
+def merge_sums(node: Node, x: Value, *_: Any) -> Value | None:
+    inner = made_by(x, ops.sum, ops.sum_to_size)
+    if inner is None or not is_used_once(x):
+        return None
+    source, first = inner.inputs[0], _summed_dims(inner)
+    if x.rank == source.rank or inner.op is ops.sum_to_size:
+        left = list(range(source.rank - x.rank, source.rank))
+    else:
+        left = [dim for dim in range(source.rank) if dim not in first]
+    dims = sorted({*first, *(left[dim] for dim in _summed_dims(node))})
+    return ops.reshape(ops.sum(source, dims), node.output.sizes)
+
+
+def _summed_dims(node: Node) -> Sequence[int]:
+    x, dims_or_size = node.args[:2]
+    return dims_or_size if node.op is ops.sum else summed_dims(facts(), x.sizes, dims_or_size)
+
+
+@ALGEBRA.on(ops.permute, after=[ops.mm, ops.bmm])
 def transpose_the_factors(node: Node, x: Value, dims: tuple[int, ...]) -> Value | None:
     """A product can read its factors in any layout, but a transposed result needs a copy."""
     product = made_by(x, ops.mm, ops.bmm)

@@ -13,7 +13,7 @@ from autodiff.ir.builder import builder, facts
 from autodiff.ir.facts import Condition, negate
 from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.ops.control import Loop
-from autodiff.ir.ops.registry import BY_NAME, POINTWISE, VIEW, Op
+from autodiff.ir.ops.registry import BY_NAME, CONSTANT, POINTWISE, VIEW, Op
 from autodiff.ir.sizes import Expr, Size, size_max, size_min
 from autodiff.ir.symbols import symbols_defined
 from autodiff.ir.terms import filled, unsqueeze
@@ -56,9 +56,9 @@ def _evaluate(node: Node, args: Sequence[Any]) -> Any:
     return None if isinstance(result, int) and not -(1 << 63) <= result < 1 << 63 else result
 
 
-@FOLDING.on(POINTWISE)
+@FOLDING.on(POINTWISE, after=[CONSTANT])
 def fold_numbers(node: Node, *args: Any) -> Any:
-    if any(isinstance(arg, Value) for arg in args):
+    if Value in map(type, args):
         return None
     if not any(isinstance(arg, Expr) for arg in args):
         return _evaluate(node, args)
@@ -85,7 +85,7 @@ def element_of(value: Any) -> torch.Tensor | None:
         return None
 
 
-@FOLDING.on(POINTWISE, ops.item)
+@FOLDING.on(POINTWISE, ops.item, after=[ops.full])
 def fold_filled(node: Node, *args: Any) -> Any:
     tensors = [arg for arg in args if isinstance(arg, (Value, Expr))]
     if not tensors or any(fill_of(tensor) is None for tensor in tensors):
@@ -97,7 +97,7 @@ def fold_filled(node: Node, *args: Any) -> Any:
     return filled(kind, fill) if fill is not None and isinstance(kind, TensorType) else fill
 
 
-@FOLDING.on(VIEW, ops.to_device)
+@FOLDING.on(VIEW, ops.to_device, after=[ops.full])
 def fold_view_of_filled(node: Node, x: Value, *_: Any) -> Any:
     if (full := made_by(x, ops.full)) is None:
         return None

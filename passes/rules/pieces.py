@@ -70,7 +70,7 @@ def _part_holding(concat: Node, slot: Slot) -> tuple[Value, Size] | None:
     return None
 
 
-@PIECES.on(ops.select, ops.window)
+@PIECES.on(ops.select, ops.window, after=[ops.concat])
 def read_from_part(node: Node, x: Value, *_: Any) -> Value | None:
     concat = made_by(x, ops.concat)
     if concat is None or (slot := slot_of(node)) is None:
@@ -82,7 +82,7 @@ def read_from_part(node: Node, x: Value, *_: Any) -> Value | None:
     return _read(node, part, slot, offset) if may_drop(*others) else None
 
 
-@PIECES.on(ops.constant_chunk)
+@PIECES.on(ops.constant_chunk, after=[ops.concat])
 def chunk_into_parts(node: Node, x: Value) -> list[Value] | None:
     concat = made_by(x, ops.concat)
     if concat is None or concat.attributes["dim"] != node.attributes["dim"]:
@@ -94,7 +94,7 @@ def chunk_into_parts(node: Node, x: Value) -> list[Value] | None:
     return list(concat.inputs) if may_drop(*unused, x) else None
 
 
-@PIECES.on(ops.select, ops.window)
+@PIECES.on(ops.select, ops.window, after=[ops.select_scatter, ops.window_scatter])
 def read_what_was_written(node: Node, x: Value, dim: int, start: Any, *_: Any) -> Value | None:
     slot = slot_of(node)
     skipped: list[Value] = []
@@ -195,7 +195,7 @@ def drop_empty_parts(node: Node, *parts: Value) -> Value | None:
     )
 
 
-@PIECES.on(ops.concat)
+@PIECES.on(ops.concat, after=[ops.concat])
 def flatten_nested_concats(node: Node, *parts: Value) -> Value | None:
     dim = node.attributes["dim"]
 

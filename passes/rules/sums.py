@@ -6,6 +6,7 @@ Here alone an added zero is dropped, so that an element which is -0.0 keeps its 
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -22,13 +23,17 @@ from autodiff.passes.rules.pieces import Slot, slot_of, written_rows
 
 TILING = Rules()
 
+_MOST_CUTS = 4
+"""Into how many parts one slice may be cut by the edges of the others."""
+
 
 def is_plain_sum(node: Node | None) -> bool:
     """Whether the node adds two tensors of its own type, with no broadcast."""
-    if node is None or node.op is not ops.add or node.args[2:] != [1]:
+    if node is None or node.op is not ops.add or node.inputs[-1].literal != 1:
         return False
-    kind, sizes = node.output.type, facts()
-    return isinstance(kind, TensorType) and all(fits(sizes, x.type, kind) for x in node.inputs[:2])
+    kind, sizes = node.outputs[0].type, facts()
+    x, y = node.inputs[:2]
+    return isinstance(kind, TensorType) and fits(sizes, x.type, kind) and fits(sizes, y.type, kind)
 
 
 def addends(root: Node) -> list[Value]:
@@ -57,9 +62,9 @@ def scatter_into_zeros(value: Value) -> Node | None:
     return node if node is not None and is_zeros(node.inputs[0]) else None
 
 
-@TILING.on(ops.add)
+@TILING.on(ops.add, after=[ops.add, ops.select_scatter, ops.window_scatter])
 def concatenate_tiles(node: Node, *_: Any) -> Value | None:
-    """Disjoint slices, each scattered into zeros and then summed, are a concatenation."""
+    """Slices, each scattered into zeros and then summed, are a concatenation."""
     dense: list[Value] = []
     tiles: dict[Slot, list[Node]] = {}
     for value in addends(node):
@@ -72,33 +77,12 @@ def concatenate_tiles(node: Node, *_: Any) -> Value | None:
     count = sum(map(len, tiles.values()))
     if count < 2:
         return None
-    kind, sums = node.output.type, []
-    for layer in _layers(tiles):
-        dim = layer[0].dim
-        covered = sum(slot.length for slot in layer)
-        if len(layer) > 1 and not facts().proves_at_most(2 * covered + 1, kind.sizes[dim]):
-            sums.append(_concatenate(kind, {slot: tiles[slot] for slot in layer}))
-        else:
-            sums += [_scatter_sum(tiles[slot]) for slot in layer]
+    sums = []
+    for dim in sorted({slot.dim for slot in tiles}):
+        along = {slot: scatters for slot, scatters in tiles.items() if slot.dim == dim}
+        whole = _concatenate(node.output.type, dim, along) if len(along) > 1 else None
+        sums += [whole] if whole else map(_scatter_sum, along.values())
     return total_of([*dense, *sums]) if len(sums) < count else None
-
-
-def _sort_key(slot: Slot) -> tuple[int, Size]:
-    """Where the slot lies if all symbols are large. The order that this suggests is then proved."""
-    return slot.dim, substitute(slot.start, dict.fromkeys(symbols_of(slot.start), 1 << 20))
-
-
-def _layers(slots: Iterable[Slot]) -> list[list[Slot]]:
-    """The slots in groups, within which each comes before the next."""
-    layers: list[list[Slot]] = []
-    for slot in sorted(slots, key=_sort_key):
-        for layer in layers[-8:]:
-            if layer[-1].precedes(slot):
-                layer.append(slot)
-                break
-        else:
-            layers.append([slot])
-    return layers
 
 
 def _scatter_sum(scatters: list[Node]) -> Value:
@@ -112,18 +96,32 @@ def _scatter_sum(scatters: list[Node]) -> Value:
     )
 
 
-def _concatenate(kind: TensorType, tiles: dict[Slot, list[Node]]) -> Value:
-    dim = next(iter(tiles)).dim
-    parts: list[Value] = []
-
-    def leave_gap(length: Size) -> None:
-        if length != 0:
-            parts.append(filled(kind.with_sizes(replace_at(kind.sizes, dim, length)), 0))
-
-    end: Size = 0
-    for slot, scatters in tiles.items():
-        leave_gap(slot.start - end)
-        parts.append(total_of(map(written_rows, scatters)))
-        end = slot.end
-    leave_gap(kind.sizes[dim] - end)
+def _concatenate(kind: TensorType, dim: int, tiles: dict[Slot, list[Node]]) -> Value | None:
+    """Cuts the whole at every slot's edges. None if their order is open, or they cover little."""
+    edges = {0, kind.sizes[dim], *(edge for slot in tiles for edge in (slot.start, slot.end))}
+    cuts = sorted(edges, key=_if_symbols_are_large)
+    at_most, place = facts().proves_at_most, {edge: at for at, edge in enumerate(cuts)}
+    spans = list(itertools.pairwise(cuts))
+    if not all(at_most(*span) for span in spans) or (cuts[0], cuts[-1]) != (0, kind.sizes[dim]):
+        return None
+    covering: list[list[Slot]] = [[] for _ in spans]
+    for slot in tiles:
+        if place[slot.end] - place[slot.start] > _MOST_CUTS:
+            return None
+        for at in range(place[slot.start], place[slot.end]):
+            covering[at].append(slot)
+    covered = sum(end - start for (start, end), by in zip(spans, covering, strict=True) if by)
+    if at_most(2 * covered + 1, kind.sizes[dim]) or len(set().union(*covering)) < len(tiles):
+        return None
+    rows = {slot: total_of(map(written_rows, scatters)) for slot, scatters in tiles.items()}
+    parts = [
+        total_of(ops.window(rows[slot], dim, start - slot.start, end - start) for slot in slots)
+        if slots
+        else filled(kind.with_sizes(replace_at(kind.sizes, dim, end - start)), 0)
+        for (start, end), slots in zip(spans, covering, strict=True)
+    ]
     return ops.concat(*parts, dim=dim)
+
+
+def _if_symbols_are_large(size: Size) -> Any:
+    return substitute(size, dict.fromkeys(symbols_of(size), 1 << 20))

@@ -22,13 +22,13 @@ def drop_view_that_changes_nothing(node: Node, *args: Any) -> Value | None:
     return prepared if isinstance(prepared, Value) else None
 
 
-@VIEWS.on(ops.reshape, ops.expand)
+@VIEWS.on(ops.reshape, ops.expand, after=[ops.reshape, ops.expand])
 def skip_earlier_resize(node: Node, x: Value, size: Sequence[Size]) -> Value | None:
     inner = made_by(x, node.op)
     return node.op(inner.inputs[0], size) if inner else None
 
 
-@VIEWS.on(ops.permute)
+@VIEWS.on(ops.permute, after=[ops.permute])
 def compose_permutations(node: Node, x: Value, dims: Sequence[int]) -> Value | None:
     inner = made_by(x, ops.permute)
     return ops.permute(inner.inputs[0], [inner.args[1][dim] for dim in dims]) if inner else None
@@ -61,7 +61,7 @@ def reshape_if_only_row_is_selected(node: Node, x: Value, dim: int, index: Any) 
     return ops.reshape(x, node.output.sizes) if x.sizes[dim] == 1 and index == 0 else None
 
 
-@VIEWS.on(ops.select, ops.window)
+@VIEWS.on(ops.select, ops.window, after=[ops.window])
 def compose_with_window(node: Node, x: Value, dim: int, start: Any, *rest: Any) -> Value | None:
     inner = made_by(x, ops.window)
     if inner is None or isinstance(start, Value):
@@ -77,7 +77,7 @@ def compose_with_window(node: Node, x: Value, dim: int, start: Any, *rest: Any) 
     return ops.window(source, dim, offset + start * stride, length, step * stride)
 
 
-@VIEWS.on(ops.select, ops.window)
+@VIEWS.on(ops.select, ops.window, after=[ops.expand])
 def slice_before_expanding(node: Node, x: Value, dim: int, start: Any, *rest: Any) -> Value | None:
     """Only along a repeated dimension, where every slice is the same."""
     if (inner := made_by(x, ops.expand)) is None:
@@ -91,7 +91,7 @@ def slice_before_expanding(node: Node, x: Value, dim: int, start: Any, *rest: An
     return ops.expand(source, node.output.sizes)
 
 
-@VIEWS.on(ops.window)
+@VIEWS.on(ops.window, after=[ops.permute])
 def slice_before_permuting(node: Node, x: Value, dim: int, start: Any, *rest: Any) -> Value | None:
     """So a slab of a transposed weight has a gradient in the weight's own layout."""
     if (inner := made_by(x, ops.permute)) is None or isinstance(start, Value):
@@ -100,7 +100,7 @@ def slice_before_permuting(node: Node, x: Value, dim: int, start: Any, *rest: An
     return ops.permute(ops.window(source, dims[dim], start, *rest), dims)
 
 
-@VIEWS.on(ops.select)
+@VIEWS.on(ops.select, after=[ops.reshape])
 def select_before_reshaping(node: Node, x: Value, dim: int, index: Any) -> Value | None:
     """For a constant index into a dimension that the reshape leaves as it is."""
     if (inner := made_by(x, ops.reshape)) is None or isinstance(index, Value):

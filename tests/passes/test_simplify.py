@@ -56,6 +56,14 @@ def simplified(lines, *passes, **options):
             ["FusedConcat"],
         ),
         ("%r = prim::SumToSize(%x, {[4, 6]})", []),
+        ("%a = aten::sum(%x, {[0]}); %r = prim::SumToSize(%a, {[1]})", ["sum", "reshape"]),
+        ("%a = prim::SumToSize(%x, {[4, 1]}); %r = aten::sum(%a, {[0, 1]})", ["sum"]),
+        (
+            ZEROS + "%a = prim::Window(%x, {1}, {0}, {5}); %b = prim::Window(%y, {1}, {0}, {5});"
+            "%c = prim::WindowScatter(%zeros, %a, {1}, {1});"
+            "%d = prim::WindowScatter(%zeros, %b, {1}, {0}); %r = aten::add(%c, %d)",
+            ["Window", "Window", "Window", "add", "Window", "FusedConcat"],
+        ),
         (
             ZEROS + "%a = prim::Window(%x, {1}, {0}, {2}); %b = prim::Window(%y, {1}, {0}, {3});"
             "%c = prim::WindowScatter(%zeros, %a, {1}, {4});"
