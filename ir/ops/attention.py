@@ -14,8 +14,9 @@ from autodiff.ir.types import TensorType
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Any bias, bool causal, float scale"
 
 
-def _dense_rows(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    return [x if x.stride(-1) == 1 else x.contiguous() for x in tensors]
+def _dense_rows(*tensors: Any) -> list[Any]:
+    """The CPU kernels take the last stride to be 1."""
+    return [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in tensors]
 
 
 def _with_best_kernel(query: Any, key: Any, value: Any, *options: Any) -> torch.Tensor:
@@ -27,8 +28,9 @@ def _with_best_kernel(query: Any, key: Any, value: Any, *options: Any) -> torch.
 
 def _attend(query: Any, key: Any, value: Any, bias: Any, causal: bool, scale: float) -> Any:
     if query.is_cpu:
+        *inputs, bias = _dense_rows(query, key, value, bias)
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
-            *_dense_rows(query, key, value), 0.0, causal, attn_mask=bias, scale=scale
+            *inputs, 0.0, causal, attn_mask=bias, scale=scale
         )
     unused = query.new_zeros(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32))
     return _with_best_kernel(query, key, value, bias, causal, scale), unused
@@ -37,8 +39,9 @@ def _attend(query: Any, key: Any, value: Any, bias: Any, causal: bool, scale: fl
 def _attend_backward(grad: Any, result: Any, totals: Any, *operands: Any) -> Any:
     *inputs, bias, causal, scale = operands
     if grad.is_cpu:
+        *tensors, bias = _dense_rows(grad, *inputs, result, bias)
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            *_dense_rows(grad, *inputs, result), totals, 0.0, causal, attn_mask=bias, scale=scale
+            *tensors, totals, 0.0, causal, attn_mask=bias, scale=scale
         )
     # Each of the other devices' kernels keeps a state of its own, so the forward runs again.
     with torch.enable_grad():

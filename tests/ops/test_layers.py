@@ -62,6 +62,15 @@ def test_attention(length, masking):
         assert_compiles_like_eager(fn, *args)
 
 
+def test_attention_reads_any_strides():
+    def fn(x, shared, bias):
+        query, key = x.transpose(1, 2), shared.mT.expand(2, 3, -1, -1)
+        return F.scaled_dot_product_attention(query, key, key.sin(), bias.T).sum(2)
+
+    args = leaf(2, 60, 3, 4), leaf(2, 1, 4, 50), leaf(50, 60).detach()
+    assert_compiles_like_eager(fn, *args, order=1)
+
+
 def test_long_attention_never_holds_its_weights():
     q = torch.randn(1, 2, 256, 8, requires_grad=True)
     compiled = autodiff.jit(lambda q: F.scaled_dot_product_attention(q, q, q), strict=True)
