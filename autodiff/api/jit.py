@@ -18,6 +18,7 @@ from autodiff.capture.compiling import Captured, capture_call, definition_of
 from autodiff.capture.entry import MISS, Entry, guarded
 from autodiff.capture.guards import GuardCode
 from autodiff.capture.loops import LONG_LOOP, LoopReport
+from autodiff.capture.speculation import Guesses, corrected
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.tracer import History, current_tracer
 from autodiff.ir.errors import CompileError, Location
@@ -69,15 +70,15 @@ class CompiledFunction(Inlined):
         self._name = getattr(function, "__name__", type(function).__name__)
         self._strict, self._memory_budget = strict, memory_budget
         self._history = History()
-        self._versions: list[Version] = []
+        self._versions: dict[Guesses, list[Version]] = {}
         self._entries: tuple[Entry, ...] = ()
         self._recompile_reasons: list[str] = []
         self._warned: set[tuple[Location | None, str]] = set()
         self.compilations = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if current_tracer() is not None:
-            return current_tracer().host.call(self.__wrapped__, *args, **kwargs)  # type: ignore[union-attr]
+        if (tracer := current_tracer()) is not None:
+            return tracer.host.call(self.__wrapped__, *args, **kwargs)
         for entry in self._entries:
             result = entry(args, kwargs)
             if result is not MISS:
@@ -130,40 +131,45 @@ class CompiledFunction(Inlined):
 
     # Compiling.
 
-    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        found = self._version_for(args, kwargs)
+    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], guesses: Guesses = ()) -> Any:
+        found = self._version_for(args, kwargs, guesses)
         if isinstance(found, Version):
             result = found.entry(args, kwargs)
             if result is not MISS:
                 return result
-            self._complain(
-                definition_of(self.__wrapped__), found.guards.first_failure(args, kwargs)[1]
-            )
+            _, reason = found.guards.first_failure(args, kwargs)
+            self._complain(definition_of(self.__wrapped__), f"while it was compiled, {reason}")
             return self.__wrapped__(*args, **kwargs)
         # Capture raised. If that is the user's error, eager raises it too, after its effects.
         assert found.error is not None
         result = self._run_eagerly(found.error, found.location, args, kwargs)
-        self._fall_back(found)
+        self._fall_back(found, guesses)
         return result
 
-    def _version_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Version | Captured:
+    def _version_for(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], guesses: Guesses = ()
+    ) -> Version | Captured:
         """A version that fits, compiled now if need be; or a capture that raised an exception."""
         with _capturing:
-            misses = [(v.guards.first_failure(args, kwargs), v) for v in self._versions]
-            for (passed, _), version in misses:
-                if passed == len(version.guards.lines):
+            passed, reason = (
+                -1,
+                "a branch that could not be merged went the other way" * bool(guesses),
+            )
+            for version in self._versions.get(guesses, ()):
+                miss = version.guards.first_failure(args, kwargs)
+                if miss[0] == len(version.guards.lines):
                     return version
-            reason = max((miss for miss, _ in misses[::-1]), key=lambda miss: miss[0], default=None)
-            if len(self._versions) >= RECOMPILE_LIMIT:
-                return self._give_up(reason[1] if reason else "")
-            captured = capture_call(self.__wrapped__, args, kwargs, self._history)
+                if miss[0] >= passed:
+                    passed, reason = miss
+            if sum(map(len, self._versions.values())) >= RECOMPILE_LIMIT:
+                return self._give_up(reason, guesses)
+            captured = capture_call(self.__wrapped__, args, kwargs, self._history, guesses)
             if isinstance(captured.error, Unsupported):
-                return self._fall_back(captured)
+                return self._fall_back(captured, guesses)
             if captured.error is not None:
                 return captured
-            version = self._compile(captured)
-            if reason is not None:
-                self._recompile_reasons.append(reason[1])
+            version = self._keep(self._compile(captured), guesses)
+            self._recompile_reasons += [reason] * bool(reason)
             return version
 
     def _compile(self, captured: Captured) -> Version:
@@ -171,26 +177,27 @@ class CompiledFunction(Inlined):
         assert program is not None
         for loop in _summarize(captured.loops):
             if not loop.rolled and loop.steps > LONG_LOOP:
-                self._report(
-                    loop.location, f"this loop is unrolled {loop.steps} times: {loop.reason}"
-                )
+                message = f"this loop is unrolled {loop.steps} times: {loop.reason}"
+                self._report(loop.location, message)
         compiled = CompiledGraph(
             program.graph,
             program.output_orders,
             self._memory_budget,
             self._name,
-            overwritten=program.overwritten,
+            program.overwritten,
         )
-        run = program.adapt(compiled.run)
-        entry = guarded(captured.guards, captured.running, run=run, rerun=self._rerun)
+        rerun = functools.partial(self._rerun, captured.guesses)
+        entry = guarded(
+            captured.guards, captured.running, run=program.adapt(compiled.run), rerun=rerun
+        )
         self.compilations += 1
-        return self._keep(
-            Version(captured.guards, entry, captured.gathering, compiled, captured.loops)
-        )
+        return Version(captured.guards, entry, captured.gathering, compiled, captured.loops)
 
-    def _keep(self, version: Version) -> Version:
-        self._versions.append(version)
-        self._entries = (version.entry, *self._entries)
+    def _keep(self, version: Version, guesses: Guesses) -> Version:
+        with _capturing:
+            self._versions.setdefault(guesses, []).append(version)
+            if not guesses:
+                self._entries = (version.entry, *self._entries)
         return version
 
     # Running eagerly.
@@ -200,27 +207,27 @@ class CompiledFunction(Inlined):
         entry = guarded(guards, ["return function(*args, **kwargs)"], function=self.__wrapped__)
         return Version(guards, entry, [], fallback=f"{location}: {reason}" if location else reason)
 
-    def _fall_back(self, captured: Captured) -> Version:
+    def _fall_back(self, captured: Captured, guesses: Guesses) -> Version:
         version = self._eager_version(captured.guards, captured.location, captured.reason)
-        with _capturing:
-            return self._keep(version)
+        return self._keep(version, guesses)
 
-    def _give_up(self, latest: str) -> Version:
-        reason = (
-            f"it has been compiled {RECOMPILE_LIMIT} times, which is the limit, and now {latest}"
-        )
-        guards = GuardCode()
-        guards.require("True", "")
-        version = self._eager_version(guards, definition_of(self.__wrapped__), reason)
-        self._versions.append(version)
-        self._entries = (*self._entries, version.entry)
+    def _give_up(self, latest: str, guesses: Guesses) -> Version:
+        reason = f"it has reached the limit of {RECOMPILE_LIMIT} compilations, and now {latest}"
+        version = self._eager_version(GuardCode(), definition_of(self.__wrapped__), reason)
+        self._versions.setdefault(guesses, []).append(version)
+        self._entries += (version.entry,) * (not guesses)  # Last, since it accepts every call.
         return version
 
-    def _rerun(self, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _rerun(self, guesses: Guesses, error: Exception, args: Any, kwargs: dict[str, Any]) -> Any:
         """The compiled code raised, before it wrote anything."""
+        if (better := corrected(guesses, error)) is not None:
+            for version in self._versions.get(better, ()):
+                if (result := version.entry(args, kwargs)) is not MISS:
+                    return result
+            return self._miss(args, kwargs, better)
         result = self._run_eagerly(error, None, args, kwargs)
         self._complain(
-            definition_of(self.__wrapped__), f"the compiled code stopped: {_text(error)}"
+            definition_of(self.__wrapped__), f"its compiled code stopped: {_text(error)}"
         )
         return result
 

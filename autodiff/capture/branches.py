@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from attrs import Factory, define
 
-from autodiff.capture import jumps, places, segments
+from autodiff.capture import jumps, places, segments, speculation
 from autodiff.capture.jumps import BREAK, CONTINUE, ONWARD, RETURN, Jump
 from autodiff.capture.liveness import Exits, Site
 from autodiff.capture.places import MISSING
@@ -63,6 +64,7 @@ class Outcome:
 
     block: Block
     result: Any = None
+    is_complete: bool = False
     changes: Changes = Factory(lambda: Changes({}, {}))
     stored: dict[Any, Value] = Factory(dict)
     values: dict[int, Value] = Factory(dict)  # Of its tensors, by identity, as it left them.
@@ -79,6 +81,7 @@ def branch(
 
 def choose(capture: Capture, condition: Any, then: Arm, otherwise: Arm) -> Any:
     """A conditional expression."""
+    condition = capture.truth(condition)
     if isinstance(condition, bool):
         return then() if condition else otherwise()
     return _Fork(capture, condition, None).run(then, otherwise)
@@ -116,40 +119,56 @@ class _Fork:
         self._setters: list[Callable[[Any], None]] = []  # One for each root of the template.
 
     def run(self, *arms: Arm) -> Any:
-        capture, outcomes = self.capture, list[Outcome]()
+        capture, location = self.capture, self.capture.location()
+        if location in capture.unrolled and not capture.rolling:
+            return self._guess(arms, False, "what it chooses is changed in place")
+        outcomes: list[Outcome] = []
+        try:
+            snapshot = self._try_arms(arms, outcomes)
+            return self._merge(outcomes, snapshot)
+        except (Exception, Unsupported) as error:
+            builder().location = location
+            for outcome in outcomes:
+                outcome.block.discard()
+            raised, capture.is_raising = capture.is_raising, False
+            both_ran = len(outcomes) == 2 and outcomes[1].is_complete
+            if not raised and capture.rolling and (both_ran or self._loop_may_help(error)):
+                raise
+            is_ours = isinstance(error, Unsupported) and not raised
+            reason = error.reason if is_ours else f"it raises {type(error).__name__}"  # type: ignore[attr-defined]
+        # Only one arm is compiled: the one that did not fail, or else the second.
+        holds = len(outcomes) == 2 and not both_ran
+        if not raised and not capture.rolling:
+            return self._guess(arms, holds, reason)
+        return self._only(arms, holds, f"a branch that was not compiled is taken: {reason}")
+
+    def _guess(self, arms: Sequence[Arm], holds: bool, reason: str) -> Any:
+        guesses, number = self.capture.guesses, self.capture.guesses_made
+        guesses += [holds] * (number == len(guesses))
+        self.capture.guesses_made += 1
+        return self._only(arms, guesses[number], speculation.message(number, reason))
+
+    def _only(self, arms: Sequence[Arm], holds: bool, message: str) -> Any:
+        self.capture.suppose(self.condition, holds, message)
+        return arms[not holds]()
+
+    def _try_arms(self, arms: Sequence[Arm], outcomes: list[Outcome]) -> Snapshot:
+        capture = self.capture
         location, watched = capture.location(), capture.copies.position()
-        roots = [*arms, self.variables and self.variables.part]
-        with Snapshot(capture, roots) as snapshot:
+        with Snapshot(capture, [*arms, self.variables and self.variables.part]) as snapshot:
             for arm in arms:
                 outcomes.append(outcome := Outcome(Block(self.tracer.graph)))
                 try:
                     with Builder(outcome.block, location), capture.branching():
+                        capture.note(self.condition, arm is arms[0])
                         self._try(arm, outcome, snapshot)
                     capture.copies.check(watched, snapshot.mark)
-                except (Exception, Unsupported) as error:
-                    reason = self._why_impossible(error)
-                    for outcome in outcomes:
-                        outcome.block.discard()
-                    if reason is None:
-                        raise
-                    break
+                    outcome.is_complete = True
                 finally:
                     capture.copies.forget(watched)
                     snapshot.restore()
-            else:
-                reason = None
         builder().location = location
-        if reason is not None:
-            # The run checks that this arm is not taken. If it is, eager runs the call instead.
-            other = len(outcomes) == 1
-            capture.assume(capture.negate(self.condition) if other else self.condition, reason)
-            return arms[other]()
-        try:
-            return self._merge(outcomes, snapshot)
-        except Unsupported:
-            for outcome in outcomes:
-                outcome.block.discard()
-            raise
+        return snapshot
 
     def _try(self, arm: Arm, outcome: Outcome, snapshot: Snapshot) -> None:
         modes = self.capture.modes()
@@ -170,18 +189,10 @@ class _Fork:
             elif (parts := take_apart(item)) is not None:
                 pending += parts[1]
 
-    def _why_impossible(self, error: BaseException) -> str | None:
-        """None if an enclosing loop might capture the arm by peeling or unrolling."""
-        capture = self.capture
-        raised, capture.is_raising = capture.is_raising, False
-        if capture.rolling and not raised:
-            if isinstance(error, (Mismatch, segments.Growing)) or getattr(error, "needs", ()):
-                return None
-            if not self.on_data:
-                return None
-        if isinstance(error, Unsupported) and not raised:
-            return f"a branch that was not compiled is taken: {error.reason}"
-        return f"a branch that raises {type(error).__name__} is taken"
+    def _loop_may_help(self, error: BaseException) -> bool:
+        """Whether an enclosing loop might capture the arm by peeling or unrolling."""
+        by_index = isinstance(error, (Mismatch, segments.Growing)) or getattr(error, "needs", ())
+        return bool(by_index) or not self.on_data
 
     # Merging.
 
@@ -202,6 +213,7 @@ class _Fork:
             endings = [jumps.spelled_out(outcome.result) for outcome in outcomes]
             self._add("the way out", [ending.code for ending in endings], merged.append)
             self._add("the result", [ending.value for ending in endings], merged.append)
+        self._check_objects(outcomes)
         built = self._emit(outcomes, snapshot)
         for setter, root in zip(self._setters, self.template.roots, strict=True):
             setter(built[root])
@@ -248,7 +260,6 @@ class _Fork:
         tracer, template = self.tracer, self.template
         storages = list({**outcomes[0].stored, **outcomes[1].stored})
         for side, outcome in enumerate(outcomes):
-            check_scope(outcome.block, template.slots)
             with Builder(outcome.block, builder().location) as inner:
                 for storage, value in outcome.stored.items():
                     tracer.set_stored(storage, value)
@@ -270,7 +281,7 @@ class _Fork:
             for slot, value in zip(template.slots, node.outputs, strict=False)
         ]
         built = template.build_all(leaves)
-        self._watch(leaves, built, outcomes, snapshot)
+        self._watch(leaves, built, snapshot)
         return built
 
     def _value(self, slot: Slot, side: int, outcome: Outcome) -> Any:
@@ -280,25 +291,31 @@ class _Fork:
         known = outcome.values.get(id(sample))
         return self.tracer.value_of(sample) if known is None else known
 
-    def _watch(self, leaves: Any, built: Any, outcomes: list[Outcome], snapshot: Snapshot) -> None:
-        """What an arm hands on unchanged is now a copy, which is right only until it is written."""
-        capture, template = self.capture, self.template
+    def _check_objects(self, outcomes: list[Outcome]) -> None:
         touched = {key for outcome in outcomes for key, _ in outcome.changes.places}
         touched.update(*(outcome.changes.additions for outcome in outcomes))
-        what = "a value chosen by a branch"
-        for at, samples in template.mutable.items():
-            if earlier := [
-                sample for sample in samples if sample is not ANY and snapshot.existed(sample)
-            ]:
-                if any(id(s) in touched or id(places.instance_dict(s)) in touched for s in earlier):
+        for samples in self.template.mutable.values():
+            for sample in samples:
+                if id(sample) in touched or id(places.instance_dict(sample)) in touched:
                     raise Unsupported("a branch both changes an object and replaces it")
-                capture.copies.watch([built[at], *earlier], what)
-        shared = template.shared_slots()
+        for outcome in outcomes:
+            check_scope(outcome.block, self.template.slots)
+
+    def _watch(self, leaves: list[Any], built: list[Any], snapshot: Snapshot) -> None:
+        """What an arm hands on unchanged is now a copy, which is right only until it is written."""
+        template, shared = self.template, self.template.shared_slots()
+        watch = functools.partial(
+            self.capture.copies.watch, what="a value chosen by a branch", branch=builder().location
+        )
+        for at, samples in template.mutable.items():
+            if earlier := [s for s in samples if s is not ANY and snapshot.existed(s)]:
+                watch([built[at], *earlier])
         for at, (slot, leaf) in enumerate(zip(template.slots, leaves, strict=True)):
-            tensors = [sample for sample in slot.samples if isinstance(sample, torch.Tensor)]
-            earlier = [tensor for tensor in tensors if snapshot.existed(tensor)]
+            earlier = [
+                s for s in slot.samples if isinstance(s, torch.Tensor) and snapshot.existed(s)
+            ]
             if earlier or at in shared:
-                capture.copies.watch([leaf, *earlier], what, frozen=at in shared)
+                watch([leaf, *earlier], frozen=at in shared)
 
 
 def _depends_on_data(condition: Value) -> bool:

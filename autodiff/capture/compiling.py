@@ -19,6 +19,7 @@ from autodiff.capture.guards import GuardCode, is_library_file
 from autodiff.capture.liveness import Site
 from autodiff.capture.loops import LoopReport
 from autodiff.capture.session import Capture
+from autodiff.capture.speculation import Guesses
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.tracer import History
 from autodiff.ir.errors import Location, UndecidableError
@@ -36,6 +37,7 @@ class Captured:
 
     guards: GuardCode
     loops: list[LoopReport] = Factory(list)
+    guesses: Guesses = ()
     program: Program | None = None
     running: list[str] = Factory(list)
     gathering: list[str] = Factory(list)
@@ -51,20 +53,29 @@ class Captured:
 
 
 def capture_call(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], history: History
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    history: History,
+    guesses: Guesses = (),
 ) -> Captured:
     """If what a rolled loop leaves behind stops the capture, it starts again with that unrolled."""
-    unrolled: dict[Site, BaseException] = {}
+    unrolled: dict[Site | Location, BaseException] = {}
     failures = []
     with _deeper_recursion():
         for _ in range(_MOST_RESTARTS):
-            capture = Capture(history, unrolled, getattr(code_owner(function), "__globals__", None))
+            capture = Capture(
+                history, unrolled, guesses, getattr(code_owner(function), "__globals__", None)
+            )
             captured = contextvars.copy_context().run(_attempt, capture, function, args, kwargs)
             error = captured.error
             if error is None:
                 return captured
             failures.append(captured)
             symbolic = isinstance(error, (Aliased, UndecidableError)) or getattr(error, "needs", ())
+            if isinstance(error, Aliased) and error.branch and error.branch not in unrolled:
+                unrolled[error.branch] = error
+                continue
             if not symbolic or not capture.suspects:
                 break
             unrolled[capture.suspects[-1]] = Unsupported(f"after it, {captured.reason}")
@@ -80,7 +91,7 @@ def _attempt(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any])
             ending = entry.Ending(capture, capture.run(*seen))
             captured.program = program = tracer.finish(ending.leaves)
             capture.copies.check()
-        captured.loops = capture.loops
+        captured.loops, captured.guesses = capture.loops, tuple(capture.guesses)
         captured.running = entry.running(capture, program, ending)
         captured.gathering = entry.gathering(capture, program)
         guards, names = program.guards, program.names

@@ -10,6 +10,7 @@ import torch
 from autodiff.capture import places
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.memory import Mark, Storage
+from autodiff.ir.errors import Location
 
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 class Aliased(Unsupported):
     """Something that capture copied, where eager would have shared it, is changed in place."""
 
+    branch: Location | None = None  # The branch that made the copy, if no loop did.
+
 
 class Group(NamedTuple):
     """Things that may be one in eager, with their contents when they were copied."""
@@ -25,13 +28,16 @@ class Group(NamedTuple):
     what: str
     storages: dict[Storage, Any]
     holders: list[tuple[Any, Any]]
+    branch: Location | None
     is_frozen: bool  # Else one storage may be written, provided that the others are done with.
 
     def written(self) -> set[Storage]:
         return {storage for storage, value in self.storages.items() if storage.value is not value}
 
     def error(self) -> Aliased:
-        return Aliased(f"{self.what} is changed in place, and other names may share it")
+        error = Aliased(f"{self.what} is changed in place, and other names may share it")
+        error.branch = self.branch
+        return error
 
 
 class Copies:
@@ -44,8 +50,10 @@ class Copies:
     def position(self) -> tuple[int, int]:
         return len(self._groups), len(self._uses)
 
-    def watch(self, items: Iterable[Any], what: str, frozen: bool = True) -> None:
-        group = Group(what, {}, [], frozen)
+    def watch(
+        self, items: Iterable[Any], what: str, frozen: bool = True, branch: Location | None = None
+    ) -> None:
+        group = Group(what, {}, [], branch, frozen)
         for item in items:
             if isinstance(item, torch.Tensor):
                 storage = self._capture.tracer.storage_of(item)

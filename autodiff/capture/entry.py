@@ -219,7 +219,7 @@ def guarded(guards: GuardCode, body: list[str], **names: Any) -> Entry:
     lines = [
         "def entry(args, kwargs):",
         "    try:",
-        *(f"        {line}" for line in guards.statements("return MISS")),
+        *(f"        {line}" for line in guards.statements("return MISS") or ["pass"]),
         "    except Exception:",
         "        return MISS",
         *(f"    {line}" for line in body),

@@ -49,6 +49,9 @@ def binary(capture: Capture, kind: str, left: Any, right: Any) -> Any:
         return found if kind == "In" else negate(capture, found)
     name = ARITHMETIC.get(kind) or COMPARISONS[kind]
     function = getattr(operator, f"__{name}__")
+    if name in ("eq", "ne") and any(side is None or type(side) is str for side in (left, right)):
+        if any(isinstance(side, (torch.Tensor, Number)) for side in (left, right)):
+            return name == "ne"
     if _is_simple(left) and _is_simple(right) and not (name == "mod" and isinstance(left, str)):
         return function(left, right)
     if name == "add" and isinstance(left, (str, Text)) and isinstance(right, (str, Text)):
@@ -170,6 +173,7 @@ def truth(capture: Capture, item: Any) -> Any:
         return bool(item)
     if isinstance(item, (torch.Tensor, Number)):
         known = capture.tracer.truth(item)
+        known = known if isinstance(known, bool) else capture.recall(known)
         if isinstance(known, bool):
             return known
         return item if isinstance(item, torch.SymBool) else capture.tracer.wrap(known)

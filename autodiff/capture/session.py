@@ -33,25 +33,32 @@ from autodiff.capture.outside import Outside
 from autodiff.capture.places import MISSING
 from autodiff.capture.rolling import Roller
 from autodiff.capture.snapshots import Snapshot
+from autodiff.capture.speculation import Guesses
 from autodiff.capture.structure import ATOMS, Form, Sealed, assemble, take_apart
 from autodiff.capture.tensors.ambient import Ambient
 from autodiff.capture.tensors.host import Source, Unsupported
-from autodiff.capture.tensors.memory import View
+from autodiff.capture.tensors.memory import View, open_blocks
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.tracer import History, Tracer
 from autodiff.capture.text import Formatted, Text
 from autodiff.ir import ops
+from autodiff.ir.builder import builder
 from autodiff.ir.errors import Location, UndecidableError
+from autodiff.ir.graph import Block, Value
 
 _PROXIES = (torch.Tensor, Number)
 
 
 class Capture(Sealed):
-    """`unrolled` has the loops that an earlier attempt showed must not be rolled, and why."""
+    """`unrolled` has the loops and branches that an earlier attempt ruled out, and why."""
 
-    def __init__(self, history: History, unrolled: dict[Site, BaseException], scope: Any) -> None:
+    def __init__(
+        self, history: History, unrolled: dict[Any, BaseException], guesses: Guesses, scope: Any
+    ) -> None:
         self.unrolled, self.main_globals = unrolled, scope
+        self.guesses, self.guesses_made = list(guesses), 0
+        self._known: dict[Value, list[tuple[Block, bool]]] = {}
         self.copies = Copies(self)
         self.tracer = _WatchedTracer(self, history)
         self.guards = GuardCode()
@@ -240,6 +247,9 @@ class Capture(Sealed):
     def modes(self) -> tuple[Any, ...]:
         return Ambient.now(), self.context_depths.total()
 
+    def truth(self, item: Any) -> Any:
+        return operators.truth(self, item)
+
     def negate(self, condition: Any) -> Any:
         return operators.negate(self, condition)
 
@@ -258,6 +268,21 @@ class Capture(Sealed):
         if condition is False:
             raise Unsupported(reason)
         self.fails(condition, reason)
+
+    def suppose(self, condition: Any, holds: bool, reason: str) -> None:
+        self.assume(condition if holds else self.negate(condition), reason)
+        self.note(condition, holds)
+
+    def note(self, condition: Any, holds: bool) -> None:
+        """From here to the end of the block, the condition is known."""
+        value = self.tracer.value_of(condition)
+        self._known.setdefault(value, []).append((builder().block, holds))
+
+    def recall(self, condition: Value) -> Value | bool:
+        for block, holds in self._known.get(condition, ()):
+            if block in open_blocks():
+                return holds
+        return condition
 
     def before_catching(self, error: BaseException) -> None:
         """The user's handler must see only errors that eager raises too."""

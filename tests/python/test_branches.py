@@ -134,24 +134,38 @@ def test_raise_and_assert_give_the_users_error_after_earlier_effects():
     assert log == ["start", "end", "start", "start"]
 
 
-def test_arm_that_cannot_compile_runs_eagerly_only_when_taken(capsys):
+def test_arms_that_cannot_be_merged_are_compiled_apart(capsys):
     def noisy(x):
         if x.sum() > 0:
             print("positive")
         return x * 2
 
+    compiled = autodiff.jit(noisy, strict=True)
+    for sign in (-1, 1, 1, -1):
+        assert compiled(sign * torch.ones(2)).tolist() == [2 * sign] * 2
+    assert capsys.readouterr().out == "positive\n" * 2
+    assert compiled.compilations == 2
+
+
+def test_arm_of_a_rolled_loop_that_cannot_compile_runs_eagerly_when_taken(capsys):
+    def noisy(xs):
+        for x in xs:
+            if x > 0:
+                print("positive")
+        return xs * 2
+
     compiled = autodiff.jit(noisy)
     compiled(-torch.ones(2))
     with pytest.warns(UserWarning, match="print"):
         assert compiled(torch.ones(2)).tolist() == [2, 2]
-    assert capsys.readouterr().out == "positive\n"
+    assert capsys.readouterr().out == "positive\n" * 2
 
 
-def test_write_to_a_chosen_alias_is_not_lost():
+@pytest.mark.parametrize("sign", [1, -1])
+def test_write_to_a_chosen_alias_is_not_lost(sign):
     def bump(x, y):
         chosen = x if x.sum() > 0 else y
         chosen += 1
         return x + y
 
-    with pytest.warns(UserWarning, match="in place"):
-        assert_like_eager(bump, [torch.ones(2), torch.zeros(2)], strict=False)
+    assert_like_eager(bump, [sign * torch.ones(2), torch.zeros(2)])
