@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
@@ -37,9 +38,7 @@ def register_op(
     """
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise ValueError(f"an op's name is a letter, then letters, digits or underscores: {name!r}")
-    signature = inspect.signature(eager)
-    if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
-        raise TypeError(f"{name}: `eager` must name its parameters, since `gradient` does")
+    signature = _signature(name, eager)
     op = _declare(name, signature, eager, shape)
     function = _differentiable(name, _opaque(op), gradient, list(signature.parameters))
 
@@ -51,6 +50,14 @@ def register_op(
 
     call.__name__ = name
     return call
+
+
+def _signature(name: str, eager: Callable[..., Any]) -> inspect.Signature:
+    with contextlib.suppress(ValueError):  # Most functions written in C have no signature.
+        signature = inspect.signature(eager)
+        if all(p.kind is p.POSITIONAL_OR_KEYWORD for p in signature.parameters.values()):
+            return signature
+    raise TypeError(f"{name}: `eager` must have plain named parameters, as `lambda x, y: ...` has")
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:
@@ -73,7 +80,7 @@ def _declare(
     def checked(*args: Any) -> tuple[torch.Tensor, ...]:
         """Kernels trust the shape rule, and take each result for a tensor of its own."""
         plain = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        results = _as_tuple(eager(**dict(zip(signature.parameters, plain, strict=True))))
+        results = _as_tuple(eager(*plain))
         promised = shape_rule(None, *(type_of(x) if torch.is_tensor(x) else x for x in plain))
         found = [type_of(y.detach()) if torch.is_tensor(y) else type(y).__name__ for y in results]
         if found != promised:

@@ -19,9 +19,9 @@ def draw(subject: Graph | Gradient) -> graphviz.Digraph:
     from autodiff.inspection.drawing import Drawing  # It imports graphviz.
 
     if isinstance(subject, Graph):
-        return Drawing().graph(subject)
+        return Drawing(subject).graph(subject)
     if isinstance(subject, Gradient):
-        return Drawing().gradient(subject)
+        return Drawing(subject.f, subject.df).gradient(subject)
     raise TypeError(
         f"draw takes a Graph or a Gradient, not {type(subject).__name__}: "
         "use trace, parse, graph_for or gradient_for"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from autodiff.inspection.labels import (
     node_label,
     op_name,
     shorten,
+    tally,
     type_label,
 )
 from autodiff.inspection.picture import Picture, as_label
@@ -23,10 +25,11 @@ from autodiff.ir.ops.registry import CONSTANT, POINTWISE, PRODUCT, VIEW
 from autodiff.ir.types import is_tensor
 from autodiff.passes.lambda_lift import Gradient
 
+_MOST_OPS_IN_DETAIL = 400
 _FONT = "Helvetica"
 _PORT = {"shape": "ellipse", "fillcolor": "#e8eaed", "margin": "0.03,0.02"}
 _SAVED = {"shape": "cylinder", "style": "filled", "fillcolor": "#ffe0b2", "color": "#e07b00"}
-_SAVED_EDGE = {"color": "#e07b00", "style": "dashed", "minlen": "0"}
+_SAVED_EDGE = {"color": "#e07b00", "style": "dashed"}
 _KERNEL = {"fillcolor": "#e3f2e1", "color": "#4c9a47"}
 _LOOP = {"fillcolor": "#e6eefb", "color": "#4a74c4"}
 _BRANCH = {"fillcolor": "#fdf7df", "color": "#c2a629"}
@@ -35,7 +38,7 @@ _PLAIN = {"fillcolor": "#fafafa", "color": "#9aa0a6"}
 
 
 class Drawing:
-    def __init__(self) -> None:
+    def __init__(self, *graphs: Graph) -> None:
         self.picture = Picture(
             graph_attr={"fontname": _FONT, "fontsize": "11", "ranksep": "0.25", "nodesep": "0.2"},
             node_attr={
@@ -57,6 +60,9 @@ class Drawing:
             },
         )
         self.picture.attr(newrank="true")  # The old ranking fails on nested clusters.
+        self._is_large = _count_ops(*graphs) > _MOST_OPS_IN_DETAIL
+        if self._is_large:  # Routing curves round so many boxes takes minutes, and may fail.
+            self.picture.attr(splines="line", nslimit="2", mclimit="0.3")
         self._serials = itertools.count()
         self._box_of: dict[Value, str] = {}
         self._labelled: set[tuple[str, str]] = set()
@@ -111,7 +117,8 @@ class Drawing:
                 box = self._box_of[value] = self._box(canvas, lines, _SAVED)
                 self._labelled.add((box, type_label(value.type)))
                 if source in self._box_of:
-                    self.picture.edge(self._box_of[source], box, **_SAVED_EDGE)
+                    drop = "1" if self._is_large else "0"  # Level edges are the hardest to route.
+                    self.picture.edge(self._box_of[source], box, minlen=drop, **_SAVED_EDGE)
 
     def _cluster(self, canvas: Any, title: str, colours: dict[str, str]) -> Any:
         style = {"label": as_label(title), "labeljust": "l", "style": "filled,rounded", **colours}
@@ -165,11 +172,20 @@ class Drawing:
                 with self._cluster(canvas, f"GradOf {_title(node)}", _GRADIENT) as inner:
                     self._nodes(inner, node.blocks[0])
                 self._forward(node.outputs, node.blocks[0].results)
-            elif node.subgraph is not None and not node.attributes.get("order"):
+            elif node.subgraph is not None and self._is_opened(node):
                 self._subgraph(canvas, node, node.subgraph)
             elif node.op is not CONSTANT:
                 self._operation(canvas, node)
         self._draw_saved(canvas, block.results)
+
+    def _is_opened(self, node: Node) -> bool:
+        """In a large picture a kernel is one box. A deferred gradient has no ops to show yet."""
+        is_kernel = node.op is ops.fusion_group
+        return not self._is_large if is_kernel else not node.attributes.get("order")
+
+    def _kernel_title(self) -> str:
+        self._kernels += 1
+        return f"kernel {self._kernels}"
 
     def _operation(self, canvas: Any, node: Node) -> None:
         style = {}
@@ -181,9 +197,11 @@ class Drawing:
             style = {"fillcolor": "#fbd9d5"}
         lines = node_label(node)
         self._draw_saved(canvas, node.inputs)
+        if node.op is ops.fusion_group:
+            lines, style = [self._kernel_title()], _KERNEL
         if node.subgraph is not None:
             held = (op_name(inner) for inner in node.subgraph.walk() if inner.op is not CONSTANT)
-            lines.append(shorten(", ".join(dict.fromkeys(held))))
+            lines += textwrap.wrap(tally(list(held)), 32, max_lines=3, placeholder=" …")
         box = self._box(canvas, lines, style)
         for value in node.inputs:
             self._edge(value, box)
@@ -194,8 +212,7 @@ class Drawing:
     def _subgraph(self, canvas: Any, node: Node, subgraph: Graph) -> None:
         title, colours = op_name(node), _PLAIN
         if node.op is ops.fusion_group:
-            self._kernels += 1
-            title, colours = f"kernel {self._kernels}", _KERNEL
+            title, colours = self._kernel_title(), _KERNEL
         with self._cluster(canvas, title, colours) as inner:
             self._draw_saved(inner, node.inputs)
             self._forward(subgraph.inputs, node.inputs[len(node.inputs) - len(subgraph.inputs) :])
@@ -236,6 +253,11 @@ class Drawing:
                 ends = self._box_of[updated], self._box_of[carried]
                 self._arrow(*ends, not self._upwards, {"style": "dashed", "color": _LOOP["color"]})
         self._forward(loop.finals, loop.updated)
+
+
+def _count_ops(*graphs: Graph) -> int:
+    nodes = (node for graph in graphs for node in graph.walk() if node.op is not CONSTANT)
+    return sum(_count_ops(node.subgraph) if node.subgraph else 1 for node in nodes)
 
 
 def _name(value: Value, fallback: str) -> str:

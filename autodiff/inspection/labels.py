@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
+
 import torch
 
 from autodiff.ir.graph import Node, Value
@@ -20,6 +23,11 @@ def shorten(text: str, limit: int = _LONGEST) -> str:
 
 def op_name(node: Node) -> str:
     return node.kind.partition("::")[2]
+
+
+def tally(names: Sequence[str]) -> str:
+    counts = Counter(names).items()
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts)
 
 
 def type_label(kind: Type) -> str:

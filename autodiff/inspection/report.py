@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import os
 import textwrap
-from collections import Counter
-from collections.abc import Sequence
 
 from attrs import frozen
 
-from autodiff.inspection.labels import format_bytes, shorten
+from autodiff.inspection.labels import format_bytes, shorten, tally
 from autodiff.ir.errors import Location
 
 _WIDTH = 100
@@ -121,11 +119,6 @@ def _where(location: Location | None) -> str:
     return "" if location is None else f"{os.path.basename(location.file)}:{location.line}"
 
 
-def _tally(names: Sequence[str]) -> str:
-    counts = Counter(names).items()
-    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts)
-
-
 def _direction(title: str, work: Direction) -> list[str]:
     totals = [_counted(len(work.kernels), "kernel")]
     if work.products:
@@ -133,11 +126,11 @@ def _direction(title: str, work: Direction) -> list[str]:
     if work.torch_calls:
         totals.append(f"{_counted(len(work.torch_calls), 'call')} of torch")
     rows = [
-        [f"kernel {at}", _where(kernel.location), "in a loop" * kernel.in_loop, _tally(kernel.ops)]
+        [f"kernel {at}", _where(kernel.location), "in a loop" * kernel.in_loop, tally(kernel.ops)]
         for at, kernel in enumerate(work.kernels, 1)
     ]
     heading = f"{title}: {', '.join(totals)}"
-    calls = _table([["torch", _tally(work.torch_calls)]]) if work.torch_calls else []
+    calls = _table([["torch", tally(work.torch_calls)]]) if work.torch_calls else []
     return [heading, *_table(rows), *calls]
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import autodiff
+from autodiff.passes.fusion.fuse import fuse
 from tests.text.test_round_trip import recurrent
 
 needs_dot = pytest.mark.skipif(shutil.which("dot") is None, reason="needs Graphviz's dot")
@@ -52,6 +53,15 @@ def test_transformer_block_renders():
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
     gradient = autodiff.jit(layer, strict=True).gradient_for(torch.randn(2, 5, 16))
     assert "kernel 2" in texts(autodiff.draw(gradient))
+
+
+@needs_dot
+def test_in_a_large_picture_a_kernel_is_one_box():
+    steps = "".join(f"%{at + 1} = aten::sin(%{at}) " for at in range(500))
+    graph = autodiff.parse(f"graph(%0 : Float(2)): {steps} return (%500)")
+    fuse(graph)
+    shown = texts(autodiff.draw(graph))
+    assert "kernel 1" in shown and "sin" not in shown
 
 
 @needs_dot

@@ -75,6 +75,21 @@ def test_text_can_run_it():
     torch.testing.assert_close(autodiff.run(graph, x), (softplus(x),))
 
 
+def test_a_formula_that_calls_its_own_op_has_a_second_derivative():
+    mirror = autodiff.register_op(
+        "mirror",
+        eager=lambda x: x.flip(0),
+        shape=lambda x: x,
+        gradient=lambda grad, result, x: {"x": mirror(grad)},
+    )
+    assert torch.autograd.gradgradcheck(strictly(lambda x: mirror(x).sin() * x), (leaf(3),))
+
+
+def test_parameters_need_names():
+    with pytest.raises(TypeError, match="named parameters"):
+        autodiff.register_op("tan", eager=torch.tan, shape=lambda x: x, gradient=dict)
+
+
 def test_a_wrong_shape_rule_is_caught():
     total = autodiff.register_op(
         "total", eager=lambda x: x.sum(), shape=lambda x: x, gradient=lambda grad, result, x: {}

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import autodiff
 from autodiff.api.run import run
 from autodiff.gradients.differentiate import differentiate
 from autodiff.ir import ops
@@ -73,6 +74,12 @@ def test_nested_subgraphs_have_their_own_numbers():
     graph = round_trip(parse("".join(call.format(kind, kind) for kind in kinds) + inner))
     assert "with prim::FusionGroup_2" in str(graph)
     assert run(graph, torch.ones(2))[0].tolist() == [-1, -1]
+
+
+def test_a_foreign_op_prints_and_reads_but_does_not_run():
+    graph = round_trip(autodiff.trace(torch.linalg.matrix_exp, torch.eye(2)))
+    with pytest.raises(RuntimeError, match="IR text cannot store"):
+        run(graph, torch.eye(2))
 
 
 plain = st.one_of(
