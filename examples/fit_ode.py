@@ -19,7 +19,7 @@ def slope(state: Tensor, period: Tensor, damping: Tensor, level: Tensor) -> Tens
     """Van der Pol's oscillator, about a mean level."""
     height, speed = state[0] - level, state[1]
     pull = (2 * torch.pi / period) ** 2 * height
-    return torch.stack([speed, damping * (1 - height**2) * speed - pull])
+    return torch.stack([speed, damping.square() * (1 - height**2) * speed - pull])
 
 
 @autodiff.jit(strict=True)
@@ -45,7 +45,7 @@ def main() -> None:
     observed = ((activity - activity.mean()) / activity.std()).unfold(0, YEARS, YEARS).t()
 
     starts = torch.stack([observed[0], observed[1] - observed[0]]).requires_grad_()
-    period, damping, level = (torch.tensor(guess, requires_grad=True) for guess in (8.5, 0.1, 0.0))
+    period, damping, level = (torch.tensor(guess, requires_grad=True) for guess in (8.5, 0.5, 0.0))
     optimizer = torch.optim.Adam([starts, period, damping, level], lr=0.02)
     for _ in (progress := trange(steps, unit="step")):
         optimizer.zero_grad()
