@@ -14,6 +14,9 @@ from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import VIEW
 from autodiff.passes.requires_grad import active_values, upstream_of
 
+# Our formulas for these read the result instead.
+_EAGER_READS_INPUTS = ops.div, ops.leaky_relu, ops.erfinv, ops.standardize
+
 
 def _saves_nothing(node: Node) -> bool:
     """Whether eager can run backward through the node any number of times."""
@@ -76,8 +79,8 @@ class EagerGraph:
             # What torch saves for an op that we only call is not known.
             known = live and not _saves_nothing(node) and node.op is not ops.foreign
             read = values_read(node, live, self._live) if known else set()
-            if node.op in (ops.div, ops.leaky_relu, ops.erfinv) and node.output in read:
-                read = set(node.inputs)  # Our formulas read the result where eager's do not.
+            if node.op in _EAGER_READS_INPUTS and node.outputs[0] in read:
+                read = set(node.inputs)
             self._read[node] = read
         return value in self._read[node]
 

@@ -79,10 +79,6 @@ class _Supplier:
                     whole = _entering_values(Loop(owner_of(block)), whole, *initial)
             with Builder(cursor):
                 self.local[value] = self._read(block, whole, isinstance(value.type, ScalarType))
-        elif value in tapes.rebuilt:
-            x, mean, rstd = (look_up(source, self.local, graph) for source in sources)
-            with Builder(cursor):
-                self.local[value] = (x - mean) * rstd
         elif value.node is not None and value.op is ops.bind_size:
             self.local[value] = graph.constant(value.node.attributes["size"])
         elif value.node is not None:

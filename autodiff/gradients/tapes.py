@@ -6,7 +6,7 @@ as one more output of its branch, and is read back in the block that mirrors its
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -77,7 +77,6 @@ class Tapes:
         # A carried value that is read from the stack of the previous steps' results.
         self.lagging: dict[Value, Value] = {}
         self.symbols: dict[Block, dict[Symbol, Value]] = {}
-        self.rebuilt: set[Value] = set()
         self._replayed: set[Node] = set()
         self._needed: dict[Value, None] = {}
 
@@ -97,7 +96,6 @@ class Tapes:
         again = [v for node in replayed if node in self._replayed for v in node.operands()]
         needed = dict.fromkeys([*read, *filter(self.is_distant, again)])
         self._needed.update(needed)
-        self._note_rebuilt(needed)
         work = costs.RecomputeCosts(nodes)
         recomputed = choose_recomputed(
             needed, self._save_cost, lambda node: 0 if node in self._replayed else work.of(node)
@@ -127,8 +125,6 @@ class Tapes:
             return ()
         if value in self.exits:
             return [self.exits[value]]
-        if value in self.rebuilt and value.node is not None:
-            return _standardizing_terms(value.node)
         if value in self.lagging:
             initial = owner_of(value.block).inputs[value.block.parameters.index(value) + 1]
             return [self.lagging[value], initial]
@@ -158,21 +154,13 @@ class Tapes:
             symbol: self._exit(block, value) for symbol, value in numbers.items()
         }
 
-    def _note_rebuilt(self, needed: Collection[Value]) -> None:
-        """A norm's gradient reads its input and statistics, and those give its result again."""
-        for node in {value.node for value in needed if value.op is ops.standardize}:
-            if node is None or self.is_kept(node.outputs[0]):
-                continue
-            if all(term in needed for term in _standardizing_terms(node)):
-                self.rebuilt.add(node.outputs[0])
-
     def _is_implied(self, value: Value) -> bool:
         if value.node is None:
             return value.block is not self.top and value is value.block.parameters[0]
         return value.op is ops.bind_size
 
     def is_kept(self, value: Value) -> bool:
-        return any(value in kept for kept in (self.saved, self.exits, self.lagging, self.rebuilt))
+        return value in self.saved or value in self.exits or value in self.lagging
 
     def _save_cost(self, value: Value) -> int:
         if not self.is_distant(value) or self._is_implied(value) or self.is_kept(value):
@@ -225,7 +213,7 @@ class Tapes:
         initial, updated = node.inputs[at + 1], block.results[at]
         if updated.node is None or updated.block is not block:
             return False
-        if updated.node in self._replayed or updated in self.rebuilt or _tapes_only_carried(block):
+        if updated.node in self._replayed or _tapes_only_carried(block):
             return False
         if updated not in leaves and not self._has_free_exit(updated):
             return False
@@ -251,8 +239,3 @@ class Tapes:
 
 def _tapes_only_carried(block: Block) -> bool:
     return bool(owner_of(block).attributes.get("recompute"))
-
-
-def _standardizing_terms(node: Node) -> list[Value]:
-    _, mean, _, rstd = node.outputs
-    return [node.inputs[0], mean, rstd]

@@ -6,7 +6,9 @@ import functools
 from collections.abc import Collection, Sequence
 
 from autodiff.gradients.split import Split
-from autodiff.ir.graph import Graph
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder
+from autodiff.ir.graph import Graph, Value
 from autodiff.ir.types import TensorType
 from autodiff.passes.lambda_lift import Gradient
 from autodiff.runtime.autograd_node import AutogradNode, Run, record, without_autograd
@@ -50,8 +52,25 @@ class CompiledGraph:
 
     @property
     def forward_graph(self) -> Graph:
-        """The graph as it runs when nothing is saved."""
-        return self._plain().graph
+        """The fused graph. Each node that it gives torch's autograd is a `DifferentiableGraph`."""
+        plain, parts = self._split.plain, self._split.parts
+        if not parts:
+            return self._f.graph
+        graph = Graph(plain.facts)
+        inputs = [graph.block.add_parameter(value.type, value.name) for value in plain.inputs]
+        later = {at for part in parts[1:] for at in part.outputs}
+        first = [at for at in range(len(plain.outputs)) if at not in later]
+        outputs: dict[int, Value] = {}
+        for positions in (first, *(part.outputs for part in parts[1:])):
+            piece = plain.copy()
+            piece.block.set_results([piece.outputs[at] for at in positions])
+            types, fused = [value.type for value in piece.outputs], Executable(piece).graph
+            node = Builder(graph.block).insert(
+                ops.differentiable_graph, inputs, types, Subgraph=fused
+            )
+            outputs.update(zip(positions, node.outputs, strict=True))
+        graph.block.set_results(outputs[at] for at in sorted(outputs))
+        return graph
 
     @property
     def gradient(self) -> Gradient:

@@ -12,7 +12,9 @@ from autodiff.ir.builder import Builder, build_block, builder
 from autodiff.ir.errors import Location
 from autodiff.ir.ops.control import counted_loop
 from autodiff.ir.types import TensorType
+from autodiff.ir.verify import verify
 from autodiff.runtime.function import CompiledGraph
+from autodiff.runtime.interpreter import Interpreter
 from tests.gradients.support import build, check, data, kinds, leaf
 
 
@@ -288,6 +290,9 @@ def test_the_operand_of_a_maximum_is_saved_so_that_it_matches_to_the_last_bit():
     assert (3, 5) in [kind.sizes for kind in graph.saved]
 
 
-def test_a_norm_saves_its_input_and_statistics_but_not_its_result():
-    graph = check(lambda x, w: ops.standardize(x, [1], 1e-5)[0] * w, leaf(6, 5), leaf(5))
-    assert sorted(kind.numel for kind in graph.saved) == [5, 6, 6, 30]
+def test_the_forward_graph_shows_a_node_for_each_backward():
+    a, b = leaf(3), leaf(3)
+    graph = compiled(lambda a, b: (a.exp(), b.detach() > 0, (a * b).sin()), a, b)
+    assert kinds(graph.forward_graph) == ["prim::DifferentiableGraph"] * 2
+    verify(graph.forward_graph)
+    torch.testing.assert_close(Interpreter(graph.forward_graph)(a, b), graph.run(a, b))
