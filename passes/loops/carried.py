@@ -7,7 +7,7 @@ from autodiff.ir.builder import Builder
 from autodiff.ir.graph import Graph, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.terms import filled
-from autodiff.ir.types import INT, TensorType
+from autodiff.ir.types import INT, ScalarType, TensorType
 from autodiff.passes.dce import keep_outputs
 from autodiff.passes.loops.analysis import always_runs, is_invariant, loops_in
 from autodiff.passes.loops.rows import sliced_input
@@ -37,6 +37,8 @@ def _carried_elsewhere(loop: Loop) -> set[int]:
             found = initial, initial
         elif not carried.uses and is_invariant(loop, updated) and always_runs(loop):
             found = initial, updated
+        elif not carried.uses and _is_flag(loop, initial, updated):
+            found = initial, ops.where(ops.gt(loop.trips, 0), updated, initial)
         else:
             found = _as_counter(loop, carried, initial, updated) or first_with.setdefault(
                 (initial, updated), (carried, final)
@@ -46,6 +48,12 @@ def _carried_elsewhere(loop: Loop) -> set[int]:
             final.replace_uses(found[1])
             dropped.add(at)
     return dropped
+
+
+def _is_flag(loop: Loop, initial: Value, updated: Value) -> bool:
+    """A number that only tells whether the loop has run."""
+    number = isinstance(initial.type, ScalarType) and initial.type == updated.type
+    return number and loop.is_counted and is_invariant(loop, updated)
 
 
 def _as_counter(

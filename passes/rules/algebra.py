@@ -133,7 +133,7 @@ def skip_lossless_cast(node: Node, x: Any, dtype: torch.dtype) -> Value | None:
     return None
 
 
-@ALGEBRA.on(ops.where, after=[CONSTANT, ops.full])
+@ALGEBRA.on(ops.where)
 def choose_decided_side(node: Node, condition: Any, x: Any, y: Any) -> Any:
     decided = fill_of(condition) if isinstance(condition, Value) else condition
     if decided is None or isinstance(decided, Expr):

@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+import torch
+
 
 def shrink(program, still_fails):
     while True:
@@ -15,11 +17,10 @@ def shrink(program, still_fails):
 def _runs(program):
     try:
         function = program.function(with_source=False)
-        for sizes in program.sizes:
-            function(*program.arguments(sizes))
+        results = [x for sizes in program.sizes for x in function(*program.arguments(sizes))]
     except Exception:
         return False
-    return True
+    return all(isinstance(result, torch.Tensor) for result in results)
 
 
 def _depth(line):
