@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -30,6 +31,11 @@ def numbers_from_tensors(x):
     return x * math.exp(min(top, 1.0)) + int(top * 10) // 3, (x[0] > 0).tolist()
 
 
+def legacy_constructors(x):
+    zeros = torch.autograd.Variable(torch.DoubleTensor(x.size(0), 3).zero_())
+    return x + zeros, torch.LongTensor([x.shape.numel()]), torch.Tensor([0.5]), x.new(2).fill_(1)
+
+
 def size_from_data(x):
     count = int((x > 0).sum())
     return torch.arange(count) * 2, x.flatten()[:count].sum()
@@ -40,6 +46,20 @@ def size_from_data(x):
 )
 def test_changing_sizes(function):
     assert_agrees(function, *[lambda n=n: (leaf(n, 3),) for n in (4, 5, 8, 7)], order=1)
+
+
+def test_legacy_constructors():
+    makers = [lambda n=n: (leaf(n, 3),) for n in (4, 5, 6)]
+    assert assert_agrees(legacy_constructors, *makers, order=1).compilations == 2
+
+
+def test_numpy_array_is_read_in_each_call():
+    compiled = autodiff.jit(lambda a: torch.from_numpy(a) * 2 + torch.tensor(a), strict=True)
+    array = np.ones(2)
+    assert compiled(array).tolist() == [3, 3]
+    array[0] = 2
+    assert compiled(array).tolist() == [6, 3]
+    assert compiled(np.zeros(2)).tolist() == [0, 0]
 
 
 def test_batch_sizes_compile_three_times_at_most():

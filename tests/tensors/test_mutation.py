@@ -62,7 +62,7 @@ def outputs_share_a_temporary(x, y):
 
 
 def outputs_view_the_inputs(x, y):
-    return x, x[0], y.t()[1:], y.detach(), x.unsqueeze(0).expand(2, 3, 4), x[:]
+    return x, x[0], y.t()[1:], y.detach(), x.expand(2, 3, 4), x[:], torch.einsum("ij->ji", x)
 
 
 def sole_views_keep_their_strides(x, y):
@@ -160,7 +160,7 @@ def test_temporaries(function):
 
 def test_results_follow_the_layout_of_inputs():
     def function(x, bias):
-        return x + bias, x.clone(), torch.zeros_like(x), x.flatten(1), x.float(), x.contiguous()
+        return x + bias, x.clone(), torch.zeros_like(x), x.flatten(1), x.float(), x[[1, 0]]
 
     assert_agrees(
         function,

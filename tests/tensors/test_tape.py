@@ -61,6 +61,16 @@ class Flip(Function):
         return -grad
 
 
+class Triple(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return Triple.apply(grad)
+
+
 soft_step = SoftStep.apply
 
 
@@ -156,6 +166,10 @@ def functional_gradient(x, w):
 )
 def test_gradients_are_eagers(function):
     assert_agrees(function, lambda: (leaf(2, 3), leaf(3)))
+
+
+def test_backward_that_applies_its_own_function():
+    assert_agrees(lambda x: Triple.apply(x.sin()).sin(), lambda: (leaf(3),), order=3)
 
 
 def test_argument_is_made_to_require_a_gradient():

@@ -89,7 +89,7 @@ class Numbers:
 
     def external(self, source: Source, value: Any, dynamic: bool) -> Any:
         kind, reason = type(value), f"{source.path} changed"
-        record = self._tracer.history.observe((source.path, kind), _comparable(value))
+        record = self._tracer.history.observe((source.path, kind.__name__), _comparable(value))
         if kind is float and (dynamic or record is not None):
             return self._backed_float(source.code, value, reason)
         self._code.add(f"type({source.code}) is {kind.__name__}", reason)

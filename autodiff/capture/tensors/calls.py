@@ -177,10 +177,11 @@ def _decompose(
     if result is NotImplemented:
         return result
     if entry.layout == "view":
-        viewed = _wrap_views(entry, views, result)
         if entry.name == "__getitem__":
-            viewed._index = args[1]
-        return viewed
+            return _wrap_subscript(entry, views[0], result, args[1])
+        return _wrap_views(entry, views, result)
+    if entry.name == "einsum" and len(views) == 1 and views[0].read() in leaves:
+        return Proxy.of(_view_or_copy(entry, views[0], result))
     if in_place:
         check_overlap(views[0], views[1:])
         _store(tracer, views[0], result, entry.name)
@@ -263,6 +264,17 @@ def _wrap_views(entry: Decomposition, sources: list[View], result: Any) -> Any:
     for view in views:
         view.one_of_many |= entry.name in ("unbind", "split", "split_with_sizes", "chunk")
     return tuple(map(Proxy.of, views))
+
+
+def _wrap_subscript(entry: Decomposition, source: View, result: Value, index: Any) -> Proxy:
+    view = _view_or_copy(entry, source, result)
+    first, *others = index if isinstance(index, tuple) and index else (index,)
+    picks_rows = view.parent is None and not others and isinstance(first, (torch.Tensor, list))
+    if picks_rows and result.rank == source.type.rank:  # The other dimensions keep their order.
+        view = allocate(result, (0, *(dim for dim in source.layout.order if dim)))
+    proxy = Proxy.of(view)
+    proxy._index = index
+    return proxy
 
 
 def _view_or_copy(entry: Decomposition, source: View, value: Value) -> View:

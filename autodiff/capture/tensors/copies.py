@@ -117,10 +117,10 @@ def tensor(
     pin_memory: bool = False,
 ) -> Any:
     if not isinstance(data, torch.Tensor) and hasattr(data, "flags") and data.ndim:
-        data = _from_array(tracer, data)
+        data = from_array(tracer, data)
     order = None
     if isinstance(data, torch.Tensor):
-        value, order = stop_gradient(tracer.view_of(data).read()), tracer.order_of(data)
+        value, order = ops.clone(stop_gradient(tracer.view_of(data).read())), tracer.order_of(data)
     else:
         value = _from_numbers(tracer, data, dtype)
     value = convert(value, dtype, default_device() if device is None else device)
@@ -130,15 +130,17 @@ def tensor(
     return HANDLERS[torch.Tensor.requires_grad_](tracer, result, requires_grad)
 
 
-def _from_array(tracer: Tracer, array: Any) -> torch.Tensor:
-    """The contents of a numpy array may change between calls, so it is converted in each."""
-    converted, source = torch.tensor(array, device="cpu"), tracer.host.source_of(array)
+def from_array(tracer: Tracer, array: Any) -> torch.Tensor:
+    """A numpy array that the function did not make is viewed as a tensor again in each call."""
+    converted, source = torch.from_numpy(array), tracer.host.source_of(array)
     if source is None:
-        return Proxy.of(allocate(builder().value(converted)))
+        return Proxy.of(allocate(builder().value(converted.clone())))
     variable = tracer.code.variable()
-    binding = f"({variable} := {tracer.code.name(torch.tensor)}({source.code}, device='cpu'))"
+    binding = f"({variable} := {tracer.code.name(torch.from_numpy)}({source.code}))"
     tracer.code.add(f"{binding} is not None", f"{source.path} changed")
-    tracer.inputs.view_of(converted, Source(variable, source.path))
+    tracer.inputs.unwritable.add(
+        tracer.inputs.view_of(converted, Source(variable, source.path)).storage
+    )
     return converted
 
 
@@ -189,7 +191,7 @@ def new_tensor(
 
 @handles("Tensor.new")
 def new(tracer: Tracer, x: torch.Tensor, *args: Any) -> Any:
-    if len(args) == 1 and type(args[0]) in (list, tuple):
+    if len(args) == 1 and (type(args[0]) in (list, tuple) or hasattr(args[0], "flags")):
         return new_tensor(tracer, x, args[0])
     if any(isinstance(arg, torch.Tensor) for arg in args):
         raise Unsupported("`Tensor.new` is given a tensor")

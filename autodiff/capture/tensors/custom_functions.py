@@ -19,11 +19,13 @@ from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.tape import call_pure, during_backward, first_that_captures
 from autodiff.ir import ops
 from autodiff.ir.builder import build_block, builder
-from autodiff.ir.graph import Value
-from autodiff.ir.types import BOOL, is_differentiable
+from autodiff.ir.graph import Block, Value
+from autodiff.ir.types import BOOL, TensorType, is_differentiable
 
 if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
+
+_DEEPEST_BACKWARD = 3  # A backward may apply its own function, whose backward does the same.
 
 _lock = threading.Lock()
 _captures = 0
@@ -141,8 +143,7 @@ class _Application:
         if torch.is_grad_enabled() and self.taped and self.outputs:
             values = [stop_gradient(tracer.view_of(x).read()) for x in self.outputs]
             types = [value.type.with_requires_grad(True) for value in values]
-            parameters = [value.type for value in values] + types
-            block = first_that_captures(parameters, self._captured, self._called)
+            block = self._derivative(types)
             node = builder().insert(
                 ops.custom_gradient,
                 [*values, *self.taped],
@@ -155,6 +156,13 @@ class _Application:
                 wrapped[id(x)] = self._attach(x, value)
         finished = tuple(wrapped.get(id(item), item) for item in self.results)
         return finished if isinstance(result, tuple) else finished[0]
+
+    def _derivative(self, types: list[TensorType]) -> Block:
+        taped = not _is_once_differentiable(self.backward)
+        parameters = [kind.with_requires_grad(taped) for kind in types] + types
+        if self.tracer.backward_depth >= _DEEPEST_BACKWARD:
+            return build_block(parameters, self._called)
+        return first_that_captures(parameters, self._captured, self._called)
 
     def _attach(self, x: torch.Tensor, value: Value) -> Any:
         """The tensor that the caller gets for the output `x`."""
@@ -250,7 +258,9 @@ class _Backward:
     ) -> None:
         self._backward, self._tree, self._slots = backward, tree, slots
         self._wanted = [at for at, needed in enumerate(needs) if needed]
-        self._options = [{"dtype": x.dtype, "device": x.device} for x in targets]
+        self._options: list[dict[str, Any]] = [
+            {"dtype": x.dtype, "device": x.device} for x in targets
+        ]
 
     def __call__(self, *inputs: Any) -> list[Any]:
         leaves = leaves_of(self._tree)

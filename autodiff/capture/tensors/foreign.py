@@ -15,7 +15,7 @@ from autodiff.capture.tensors.memory import View, allocate, stop_gradient
 from autodiff.capture.tensors.pinning import pin
 from autodiff.capture.tensors.probes import FILLINGS, Probe, Specimen, evaluate
 from autodiff.capture.tensors.proxy import Proxy
-from autodiff.capture.tensors.torch_call import ANY_SIZE, BoundCall, TorchCall
+from autodiff.capture.tensors.torch_call import ANY_SIZE, BoundCall, TorchCall, share_memory
 from autodiff.capture.tensors.views import Step
 from autodiff.ir import ops
 from autodiff.ir.builder import builder, facts
@@ -196,8 +196,9 @@ class _ForeignCall:
             [*declared, *([BOOL] if self.generators else [])],
             name=self.name,
             function=_Drawing(call) if self.generators else call,
-            **({"binds": binds} if binds else {}),
         )
+        if binds:
+            node.attributes["binds"] = binds
         return [
             stop_gradient(value) if value.type.requires_grad and not kind.requires_grad else value
             for value, kind in zip(node.outputs, types, strict=False)
@@ -230,8 +231,10 @@ class _ForeignCall:
                 if at >= count:
                     self._write_back(probe, probe.written[at - count], value)
                 elif isinstance(output := probe.outputs[at], torch.Tensor):
-                    order = Layout(tuple(output.shape), output.stride()).order
-                    results[at] = Proxy.of(allocate(value, order))
+                    layout = Layout(tuple(output.shape), output.stride())
+                    if "strided" in self.name and not layout.is_dense(facts()):
+                        raise Unsupported(f"{self.name} makes a tensor with gaps or overlaps")
+                    results[at] = Proxy.of(allocate(value, layout.order))
                 else:
                     results[at] = self.tracer.numbers.from_value(value)
         return fill(probe.result, results)
@@ -239,9 +242,7 @@ class _ForeignCall:
     def _aliased_input(self, probe: Probe, output: Any) -> int | None:
         if not isinstance(output, torch.Tensor):
             return None
-        return next(
-            (i for i in self.specimens if torch._C._is_alias_of(output, probe.arguments[i])), None
-        )
+        return next((i for i in self.specimens if share_memory(output, probe.arguments[i])), None)
 
     def _write_back(self, probe: Probe, at: int, new: Value) -> None:
         view = self.tracer.view_of(self.given[at])

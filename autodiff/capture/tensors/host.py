@@ -48,4 +48,4 @@ class Host(Protocol):
         """As `call`, but if it changes Python state, undo that and raise `Unsupported`."""
 
     def expose(self, item: Any) -> Any:
-        """Nested containers as plain ones that may be read directly, with their contents guarded."""
+        """Nested containers as plain ones that may be read directly. It guards their contents."""

@@ -29,6 +29,7 @@ class Inputs:
         self.code: dict[Value, str] = {}
         self.storages: dict[int, Storage] = {}  # By the id of the real tensor.
         self.storage_read_by: dict[Value, Storage] = {}
+        self.unwritable: set[Storage] = set()  # Others may share their memory, unseen.
         self.unreached: set[Storage] = set()  # Held by reference, for want of a path to them.
 
     def add(self, kind: Type, code: str) -> Value:
@@ -50,6 +51,7 @@ class Inputs:
             self.storages[id(tensor)] = self.storage_read_by[parameter] = storage
             if known is None:
                 self.unreached.add(storage)
+                self.unwritable.add(storage)
         return self.storages[id(tensor)].whole
 
     def start_requiring_grad(self, storage: Storage) -> None:

@@ -130,7 +130,8 @@ class View:
         kind: TensorType,
         layout: Layout,
     ) -> None:
-        self.storage, self.parent, self.steps = storage, parent, tuple(steps)
+        self.storage: Storage = storage
+        self.parent, self.steps = parent, tuple(steps)
         self.layout, self._kind = layout, kind
         self.one_of_many: bool = parent is not None and parent.one_of_many
         self._values: dict[Value, Value] = {}  # By the storage's value.

@@ -189,8 +189,8 @@ class _Exits:
             assert storage.external is not None
             if storage.value is storage.external.parameter:
                 continue
-            if storage in self.tracer.inputs.unreached:
-                raise Unsupported("it writes to a tensor whose origin capture did not see")
+            if storage in self.tracer.inputs.unwritable:
+                raise Unsupported("it writes to a tensor whose memory capture cannot follow")
             written.append(storage)
             target, order = storage.external.source.code, storage.whole.layout.order
             if storage.written_in_tape:

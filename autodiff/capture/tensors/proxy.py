@@ -11,6 +11,7 @@ from autodiff.capture.tensors.layouts import estimate
 from autodiff.capture.tensors.memory import View
 from autodiff.ir.builder import builder
 from autodiff.ir.graph import Block
+from autodiff.ir.types import CPU
 
 
 class Proxy(torch.Tensor):
@@ -24,7 +25,7 @@ class Proxy(torch.Tensor):
     def of(view: View) -> Proxy:
         kind = view.type
         sizes = [max(estimate(size), 0) for size in kind.sizes]
-        proxy = torch.Tensor._make_wrapper_subclass(Proxy, sizes, dtype=kind.dtype, device="cpu")
+        proxy = torch.Tensor._make_wrapper_subclass(Proxy, sizes, dtype=kind.dtype, device=CPU)
         proxy._view, proxy._block = view, builder().block
         return proxy
 

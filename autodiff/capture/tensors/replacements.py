@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.utils.checkpoint
 
-from autodiff.capture.tensors import transforms
+from autodiff.capture.tensors import copies, transforms
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir.ops.rules import broadcast
 
@@ -40,6 +41,34 @@ def _broadcast_shapes(tracer: Tracer, *shapes: Any) -> torch.Size:
         listed = [shape if isinstance(shape, (tuple, list)) else [shape] for shape in shapes]
         sizes = broadcast(tracer.graph.facts, [list(map(numbers.as_size, s)) for s in listed])
         return torch.Size(map(numbers.from_size, sizes))
+
+
+def _size_numel(tracer: Tracer, shape: torch.Size) -> Any:
+    return math.prod(shape)
+
+
+def _new_variable(tracer: Tracer, data: torch.Tensor, requires_grad: bool = False) -> torch.Tensor:
+    return data.detach().requires_grad_(requires_grad)
+
+
+def _new_parameter(tracer: Tracer, data: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+    parameter: Any = _new_variable(tracer, data, requires_grad)
+    parameter._is_param = True  # What `isinstance(parameter, nn.Parameter)` looks for.
+    return parameter
+
+
+def _constructor(dtype: torch.dtype | None) -> Callable[..., torch.Tensor]:
+    """`torch.Tensor(...)`, `torch.LongTensor(...)` and the like take sizes, or contents."""
+
+    def construct(tracer: Tracer, *args: Any) -> torch.Tensor:
+        return torch.empty(0, dtype=dtype, device="cpu").new(*tracer.host.expose(args))
+
+    return construct
+
+
+def _from_numpy(tracer: Tracer, array: Any) -> torch.Tensor:
+    with tracer.working():
+        return copies.from_array(tracer, array)
 
 
 def _is_compiling(tracer: Tracer) -> bool:
@@ -74,6 +103,16 @@ _REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(torch.utils.checkpoint.checkpoint): _checkpoint,
     id(torch.broadcast_shapes): _broadcast_shapes,
     id(torch.compiler.is_compiling): _is_compiling,
+    id(torch.Size.numel): _size_numel,
+    id(torch.from_numpy): _from_numpy,
+    id(torch.autograd.Variable): _new_variable,
+    id(torch.nn.Parameter): _new_parameter,
+    id(torch.Tensor): _constructor(None),
+    **{
+        id(cls): _constructor(cls.dtype)
+        for cls in torch._tensor_classes
+        if not (cls.is_cuda or cls.is_sparse)
+    },
     id(torch.func.grad): _grad,
     id(torch.func.grad_and_value): _grad_and_value,
     id(torch.func.vjp): transforms.vjp,

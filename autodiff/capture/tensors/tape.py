@@ -222,6 +222,7 @@ def _are_unrelated(targets: Sequence[torch.Tensor], tensors: Sequence[torch.Tens
 def during_backward(tracer: Tracer) -> Iterator[None]:
     """Capture a backward function. It stays differentiable, and may write only to its own."""
     mark = tracer.snapshot()
+    tracer.backward_depth += 1
     try:
         with torch.enable_grad(), torch._C._DisableAutocast():
             yield
@@ -230,6 +231,8 @@ def during_backward(tracer: Tracer) -> Iterator[None]:
     except BaseException:
         tracer.restore(mark)
         raise
+    finally:
+        tracer.backward_depth -= 1
 
 
 def call_pure(tracer: Tracer, function: Callable[..., Any], *args: Any) -> Any:
@@ -285,8 +288,7 @@ def register_hook(tracer: Tracer, x: torch.Tensor, hook: Callable[..., Any]) -> 
         )
         return [ops.where(call.outputs[1], call.outputs[0], gradient)]
 
-    types = [value.type.with_requires_grad(False), value.type]
-    block = first_that_captures(types, captured, called)
+    block = first_that_captures([value.type] * 2, captured, called)
     users = list(value.uses)
     node = builder().insert(
         ops.custom_gradient, [value, value], [value.type], [block], name="hook", results=1

@@ -68,11 +68,15 @@ class TorchCall:
         return name_of(self.call.function)
 
 
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
 def _unshared(output: Any, others: Sequence[Any]) -> Any:
     """The back end may reuse a node's inputs, and reads memory without torch's lazy flags."""
     if not isinstance(output, torch.Tensor):
         return output
-    shared = any(isinstance(x, torch.Tensor) and torch._C._is_alias_of(output, x) for x in others)
+    shared = any(isinstance(x, torch.Tensor) and share_memory(output, x) for x in others)
     lazy = output.is_conj() or output.is_neg() or output._is_view() or output._is_zerotensor()
     return output.clone() if shared or lazy else output
 

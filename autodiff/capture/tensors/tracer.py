@@ -61,6 +61,7 @@ class Tracer:
         self.ambient = Ambient.now()
         self.bodies: list[Any] = []  # The Python functions of torch that are being traced through.
         self.made_leaves = False  # Whether the function called `requires_grad_` on its own tensors.
+        self.backward_depth = 0  # How many backward functions and hooks are being captured.
         self._mode = _Interceptor(self)
         self._exits = contextlib.ExitStack()
         history.begin_capture()
