@@ -65,7 +65,7 @@ def _independent_nodes(loop: Loop) -> dict[Node, None]:
 
 
 def _is_goal(loop: Loop, node: Node) -> bool:
-    if node.op is ops.assert_:
+    if node.op in (ops.assert_, ops.average_pool, ops.max_pool):  # A pool leaves less to read.
         return True
     if node.op is ops.gather:  # An embedding: its gradient is then one scatter.
         return not varies(loop, node.inputs[0]) and node.output.type.requires_grad

@@ -89,7 +89,9 @@ def check(program, back_ends=tuple(BACK_ENDS), strict=False):
             mock.patch.dict(os.environ, AUTODIFF_KERNELS=BACK_ENDS[back_end]),
             warnings.catch_warnings(action="ignore"),
         ):
-            compiled = autodiff.jit(program.function(), strict=strict)
+            compiled = autodiff.jit(
+                program.function(), strict=strict, memory_budget=program.memory_budget
+            )
             for sizes, expected in calls:
                 if problem := _compare(compiled, program.arguments(sizes), expected, tolerance):
                     return Finding(back_end, problem[0], f"at {sizes}: {problem[1]}")

@@ -103,7 +103,10 @@ class _Writer:
         self.block(self.chance.randint(2, 9), depth=0)
         recent = self.names[5:][-4:] or self.names
         outputs = {recent[-1], *self.chance.sample(recent, min(2, len(recent)))}
-        return dataclasses.replace(self.program, outputs=tuple(sorted(outputs)))
+        budget = self.chance.choice([None, None, 1])
+        return dataclasses.replace(
+            self.program, outputs=tuple(sorted(outputs)), memory_budget=budget
+        )
 
     def run(self, lines):
         """The variables after the lines, or None if they fail or give wild numbers at any size."""

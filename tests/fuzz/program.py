@@ -25,6 +25,7 @@ class Program:
     dtype: torch.dtype
     lines: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
+    memory_budget: int | None = None
 
     @property
     def source(self):
@@ -58,4 +59,5 @@ class Program:
 
     def __str__(self):
         inputs = "".join(f"# {each.name}: {each.kind} {each.dims}\n" for each in self.inputs)
-        return f"{inputs}# {self.dtype}, with the sizes {list(self.sizes)}\n{self.source}"
+        settings = f"{self.dtype}, sizes {list(self.sizes)}, memory_budget={self.memory_budget}"
+        return f"{inputs}# {settings}\n{self.source}"
