@@ -171,13 +171,9 @@ class TritonFunction:
                 for pattern in patterns
             ]
             program = lower(self._graph, strides, self._output_strides)
-            on_host = self._positions(lambda v: not v.rank and _is_on_host(v, self._device))
+            on_host = self._positions(lambda v: not v.rank and v.device == CPU)
             self._variants[patterns] = Variant(program, strides, on_host)
         return self._variants[patterns]
-
-
-def _is_on_host(value: Value, device: torch.device) -> bool:
-    return isinstance(value.type, ScalarType) or value.device != device
 
 
 def _alignment(tensor: torch.Tensor) -> bool | None:

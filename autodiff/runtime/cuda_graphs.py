@@ -6,11 +6,13 @@ its results are copied out, and it serves one set of sizes on one stream.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +21,7 @@ from autodiff.ir.sizes import Symbol, substitute
 from autodiff.ir.types import CPU
 from autodiff.kernels.cuda.schedule import HostLoop, Step
 from autodiff.kernels.description import estimate
-from autodiff.runtime.cuda_plan import Layout, Plan, Variant
+from autodiff.runtime.cuda_plan import Layout, Plan, Variant, as_number
 
 MOST_BYTES = 2 << 30  # That all recordings together keep.
 MOST_LAUNCHES = 50_000  # In one graph.
@@ -54,14 +56,22 @@ class Driver:
         try:
             with torch.cuda.stream(side):
                 launch()  # cuBLAS may not set itself up during a capture.
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
+                with _capturing(graph):
                     outputs = launch()
-                finally:
-                    graph.capture_end()
         finally:
             current.wait_stream(side)
         return graph.replay, outputs
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():  # It could destroy another graph, which CUDA forbids during a capture.
+            gc.disable()
+            undo.callback(gc.enable)
+        graph.capture_begin(capture_error_mode="thread_local")
+        undo.callback(graph.capture_end)
+        yield
 
 
 @functools.cache
@@ -97,7 +107,7 @@ class Replayer:
         self._plan = Plan(variant, symbols, inputs, layouts, device)
         self._bytes = self._plan.arena_bytes + sum(_span(x).nbytes for x in inputs)
         self._bytes += sum(math.prod(layout.sizes) * layout.dtype.itemsize for layout in layouts)
-        self._is_short = _count_launches(variant.steps, symbols) <= MOST_LAUNCHES
+        self._may_record = _count_launches(variant.steps, symbols) <= MOST_LAUNCHES
         self._seen: set[Any] = set()
         self._recordings: dict[Any, _Recording] = {}
         with _lock:
@@ -106,11 +116,14 @@ class Replayer:
     def run(self, inputs: list[Any]) -> Outputs:
         driver = driver_for(self._device)
         stream = driver and driver.stream()
-        if driver is not None and stream is not None and self._is_short:
+        if driver is not None and stream is not None and self._may_record:
             key = stream, _product_settings()
             with _lock:
                 if key in self._seen and key not in self._recordings and self._has_room():
-                    self._recordings[key] = self._record(driver, inputs)
+                    try:
+                        self._recordings[key] = self._record(driver, inputs)
+                    except torch.OutOfMemoryError:  # Plain launches need less.
+                        self._may_record = False
                 self._seen.add(key)
                 if key in self._recordings:
                     return self._replay(self._recordings[key], inputs)
@@ -121,7 +134,7 @@ class Replayer:
         tensors = list(inputs)
         for at in self._on_host:
             empty = torch.empty((), dtype=self._dtypes[at], device=self._device)
-            tensors[at] = empty.fill_(_number(inputs[at]))
+            tensors[at] = empty.fill_(as_number(inputs[at]))
         return tensors
 
     def _has_room(self) -> bool:
@@ -139,17 +152,13 @@ class Replayer:
     def _replay(self, recording: _Recording, inputs: list[Any]) -> Outputs:
         for at, (own, item) in enumerate(zip(recording.inputs, inputs, strict=True)):
             if at in self._on_host:
-                own.fill_(_number(item))
+                own.fill_(as_number(item))
             else:
                 own.copy_(_span(item))
         recording.replay()
         return [
             Layout(y.shape, y.stride(), y.dtype).empty(y.device).copy_(y) for y in recording.outputs
         ]
-
-
-def _number(item: Any) -> Any:
-    return item.item() if isinstance(item, torch.Tensor) else item
 
 
 def _span(tensor: torch.Tensor) -> torch.Tensor:

@@ -94,7 +94,7 @@ class Plan:
         self._layouts, self._device = layouts, device
         program = variant.program
         lives: list[Any] = [(self._size(size), *steps) for size, *steps in variant.lives.values()]
-        self._offsets, self._arena_bytes = lay_out(lives, 0)
+        self._offsets, self.arena_bytes = lay_out(lives, 0)
         self._passed = [*program.inputs, *program.outputs]
         self._slot_of: dict[Buffer | Symbol, int] = {
             buffer: slot for slot, buffer in enumerate([*self._passed, *variant.lives])
@@ -111,17 +111,13 @@ class Plan:
         }
         self._actions = [self._action(step) for step in variant.steps]
 
-    @property
-    def arena_bytes(self) -> int:
-        return self._arena_bytes
-
     def run(self, inputs: list[Any]) -> list[torch.Tensor]:
         device = self._device
         outputs = [layout.empty(device) for layout in self._layouts]
         tensors = inputs + outputs
         words = [read(item) for read, item in zip(self._readers, tensors, strict=True)]
         if self._offsets:
-            arena = torch.empty(self._arena_bytes, dtype=torch.uint8, device=device)
+            arena = torch.empty(self.arena_bytes, dtype=torch.uint8, device=device)
             start = arena.data_ptr()
             words += [start + offset for offset in self._offsets]
             tensors.append(arena)
@@ -205,9 +201,13 @@ class Plan:
         return repeat
 
 
+def as_number(item: Any) -> Any:
+    return item.item() if isinstance(item, torch.Tensor) else item
+
+
 def _as_word(dtype: torch.dtype) -> Callable[[Any], int]:
     if dtype.is_floating_point:
-        return lambda number: _WORD.unpack(_DOUBLE.pack(float(number)))[0]
+        return lambda item: _WORD.unpack(_DOUBLE.pack(as_number(item)))[0]
     return int
 
 

@@ -12,6 +12,7 @@ from autodiff.ir import ops
 from autodiff.ir.graph import Block, Graph, Node
 from autodiff.ir.ops.registry import CONSTANT
 from autodiff.ir.types import CPU, ScalarType, TensorType
+from autodiff.kernels.cuda.host_work import separate_host_work
 from autodiff.kernels.support import are_on, device_of, kernels_enabled, native_device, uses_triton
 from autodiff.passes import stages
 from autodiff.passes.dce import eliminate_dead_code
@@ -24,6 +25,7 @@ from autodiff.runtime.layouts import Order, dense_strides
 
 Runner = Callable[..., Sequence[Any]]
 FUSE = Pipeline(
+    separate_host_work,
     update_in_place,  # Before fusion, which must not move a read across a write.
     eliminate_dead_code,  # Before fusion, or dead values become kernel outputs.
     fuse,

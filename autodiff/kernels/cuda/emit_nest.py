@@ -79,7 +79,7 @@ class _Pass(Evaluator):
         for holds, message in self.nest.checks:
             condition, mask = self.value(holds), self.mask(self.nest.axes)
             condition = f"tl.where({mask}, {condition}, True)" if mask else condition
-            self.writer.line(f"tl.device_assert({condition}, {message!r})")
+            self.writer.line(f"device_assert({condition}, {message!r})")
         if _overwrites_input(self.nest):
             self.writer.barrier()  # Several threads may load one element, while one stores it.
         for store in stores:

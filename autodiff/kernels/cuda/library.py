@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from triton.language import reduce  # noqa: F401  Generated kernels see this module's names.
+from triton.language import device_assert, reduce  # noqa: F401  Generated kernels see this module's names.
 from triton.language.extra import libdevice
 
 
@@ -134,12 +134,13 @@ def digamma(argument: tl.tensor) -> tl.tensor:
     x = argument.to(tl.float64)
     pi = tl.full([], 3.141592653589793, tl.float64)
     start = tl.where(x < 0, 1 - x, x)
-    total = tl.where(x < 0, pi * -1 / libdevice.tan(pi * (x - libdevice.rint(x))), 0)
-    for step in tl.static_range(10):
+    total = tl.where(x < 0, pi * -1 / libdevice.tan(pi * (x - libdevice.rint(x))), 0) - 1 / start
+    for step in tl.static_range(1, 10):
         total -= 1 / (start + step)
     far = start + 10
     z = 1 / (far * far)
-    series = 1 / (z * 0 + 132) - z * (691 / (z * 0 + 32760) - z / 12)
-    series = z / 12 - z * z / 120 + z * z * z / 252 - z * z * z * z * (1 - 240 * z * series) / 240
-    total += libdevice.log(far) - 0.5 / far - series
+    tail = 1 / 240 - z * (1 / 132 - z * (691 / 32760 - z / 12))
+    total += (
+        libdevice.log(far) - 0.5 / far - z * (1 / 12 - z * (1 / 120 - z * (1 / 252 - z * tail)))
+    )
     return tl.where((x < 0) & (x == libdevice.floor(x)), float("nan"), total).to(argument.dtype)

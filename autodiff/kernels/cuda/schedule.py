@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from attrs import Factory, define, evolve
@@ -47,8 +47,10 @@ from autodiff.kernels.rows import RowSplit, loop_splits, row_axes
 
 _POINTS_PER_LAUNCH = 8 * BLOCK  # What one program does in about the time that a launch takes.
 _TERMS_PER_POINT = 8  # Multiply-adds of a product that cost as much as a point of a nest.
-_LOOP_BLOCK = 4 * BLOCK  # For a product in a loop, where few programs wait on many loads.
+_PRODUCT_BLOCKS = 4  # Held at once by a product in a loop, where few programs wait on many loads.
 _MOST_STATEMENTS = 16
+_MINOR = 8  # A statement this many times smaller than another has no say in their tiles.
+_DOT_PROGRAMS = 32  # With fewer, thin tiles on more processors beat `tl.dot`.
 
 
 @define(eq=False)
@@ -124,7 +126,8 @@ class _Scheduler:
             else:
                 kernel, finishers, taken = _first_kernel(pending[:_MOST_STATEMENTS])
                 steps.append(_guarded(kernel, guard))
-                pending[taken:taken] = finishers
+                for finisher in finishers:
+                    pending.insert(_first_dependant(finisher, pending, taken), finisher)
             del pending[:taken]
         return steps
 
@@ -167,6 +170,13 @@ class _Scheduler:
         return all(self.is_local(b, split) for b in split.repeated & Footprint.of(loop).reads)
 
 
+def _first_dependant(nest: Nest, statements: list[Statement], start: int) -> int:
+    """Put off until then, the nest interrupts no run of rows, and may share a launch."""
+    footprint, stop = Footprint.of(nest), min(start + 2 * _MOST_STATEMENTS, len(statements))
+    waiting = (at for at in range(start, stop) if footprint.conflicts(Footprint.of(statements[at])))
+    return next(waiting, stop)
+
+
 def _both(guard: Scalar | None, condition: Scalar) -> Scalar:
     return condition if guard is None else scalar("bitwise_and", torch.bool, guard, condition)
 
@@ -185,12 +195,14 @@ def _cost(statements: Sequence[Statement]) -> int:
 
 
 def _is_strided(item: Product) -> bool:
-    """Whether the host can make the operands as views."""
-    return all(
-        not computed_in(access.offset)
-        and all(map(proves_nonnegative, strides_along(access, tilings.axes_of(item))[0]))
-        for access in (item.left, item.right, item.result)
-    )
+    """Whether the host can make the operands as views. One with no strides may be a number."""
+    for access in (item.left, item.right, item.result):
+        strides, _ = strides_along(access, tilings.axes_of(item))
+        if computed_in(access.offset) or not all(map(proves_nonnegative, strides)):
+            return False
+        if all(stride == 0 for stride in strides):
+            return False
+    return True
 
 
 def _first_kernel(statements: list[Statement]) -> tuple[Kernel, list[Nest], int]:
@@ -225,42 +237,44 @@ def _first_kernel(statements: list[Statement]) -> tuple[Kernel, list[Nest], int]
 def _longest_split(statements: list[Statement], first_axis: Axis) -> RowSplit:
     """Take nests for as long as they share rows, and the rows are enough to share the work."""
     split = RowSplit(first_axis.extent)
-    heaviest = 0
     for statement in statements:
         if not isinstance(statement, Nest):
             break
-        heaviest = max(heaviest, points(statement))
         for axis in row_axes(statement) if split.axes else [first_axis]:
             wider = split.copy()
-            if wider.add(statement, axis):
-                programs = estimate(wider.rows) // _least_tile(statement, axis, WARP)
-                if programs >= ENOUGH_PROGRAMS or heaviest <= _POINTS_PER_LAUNCH * programs:
-                    split = wider
-                    break
+            if wider.add(statement, axis) and _has_enough_tiles(wider):
+                split = wider
+                break
         else:
             break
     return split
 
 
-def _least_tile(statement: Nest | Product, axis: Axis, adjacent: int) -> int:
-    """Rows that are adjacent in memory are read together."""
-    return adjacent if tilings.least_stride(statement, axis) == 1 else 1
+def _split_leaves(split: RowSplit) -> dict[Nest | Product, Axis]:
+    return {s: axis for s, axis in split.axes.items() if axis and isinstance(s, (Nest, Product))}
+
+
+def _has_enough_tiles(split: RowSplit) -> bool:
+    if split.totals and estimate(split.rows) < 2:
+        return False  # Its sums would be left to a nest no smaller than itself.
+    programs = estimate(split.rows) // _tile_rows(split, in_loop=False)
+    heaviest = max(map(points, _split_leaves(split)))
+    return programs >= ENOUGH_PROGRAMS or heaviest <= _POINTS_PER_LAUNCH * programs
 
 
 def _tile_rows(split: RowSplit, in_loop: bool) -> int:
-    rows = max(estimate(split.rows), 1)
-    leaves: list[Any] = [s for s, axis in split.axes.items() if axis is not None]
-    heaviest = max(leaves, key=points)
-    axis = split.axes[heaviest]
-    assert axis is not None
+    rows, leaves = max(estimate(split.rows), 1), _split_leaves(split)
+    most = max(*map(points, leaves), 1)
     # A loop's steps follow one another, so its time is least with a point for each thread.
-    tile = (4 * WARP if in_loop else BLOCK) * rows // max(points(heaviest), 1)
-    if estimate(axis.extent) == rows:
-        tile = max(tile, _least_tile(heaviest, axis, WARP))
+    tile = tilings.block_for(0 if in_loop else most) * rows // most
     if split.totals:  # Each program's sums are stored, and read again.
-        tile = max(tile, rows // ENOUGH_PROGRAMS)
-    if isinstance(heaviest, Product) and rows >= DOT_SIDE * ENOUGH_PROGRAMS // 8:
-        tile = max(tile, DOT_SIDE)
+        tile = max(tile, rows // ENOUGH_PROGRAMS, 2)
+    for leaf, axis in leaves.items():
+        if points(leaf) * _MINOR >= most:
+            if estimate(axis.extent) == rows and tilings.least_stride(leaf, axis) == 1:
+                tile = max(tile, WARP)  # Rows that are adjacent in memory are read together.
+            if isinstance(leaf, Product) and rows >= DOT_SIDE * _DOT_PROGRAMS:
+                tile = max(tile, DOT_SIDE)
     return power_of_two(min(tile, rows))
 
 
@@ -294,9 +308,9 @@ def _tiled(
         tiling = tilings.tile_product(leaf, shares)
         if tiling is None:
             leaf = tilings.product_as_nest(leaf)
-            tiling = tilings.tile_nest(leaf, shares, _LOOP_BLOCK)
+            tiling = tilings.tile_nest(leaf, shares, _PRODUCT_BLOCKS * BLOCK)
     else:
-        tiling = tilings.tile_nest(leaf, shares)
+        tiling = tilings.tile_nest(leaf, shares, BLOCK)
         leaf, rest = tilings.split_off_totals(leaf, tiling)
         finishers += rest
     kernel.tilings[leaf] = tiling

@@ -48,9 +48,16 @@ def _reduce(x: tl.tensor, axis: int, combine: Callable[..., Any], keep_dims: boo
     return x
 
 
+def _device_assert(condition: tl.tensor, message: str) -> None:
+    """The interpreter's own does nothing."""
+    if not condition.handle.data.all():
+        raise RunError(message)
+
+
 @functools.cache
 def _library() -> dict[str, Any]:
     names: dict[str, Any] = {"tl": tl, "libdevice": _Libdevice(), "reduce": _reduce}
+    names["device_assert"] = _device_assert
     for name, item in vars(library).items():
         if name not in names and hasattr(item, "fn"):
             names[name] = types.FunctionType(item.fn.__code__, names)
@@ -71,8 +78,8 @@ def simulate(source: Source, programs: int) -> Callable[..., None]:
             with _lock, np.errstate(all="ignore"):
                 GridExecutor(function, [], (programs,))(*args)
         except InterpreterError as error:
-            if isinstance(error.__cause__, AssertionError):
-                raise RunError(str(error.__cause__)) from None
+            if isinstance(error.__cause__, RunError):
+                raise error.__cause__ from None
             raise
 
     return launch

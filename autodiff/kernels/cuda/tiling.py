@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -64,6 +65,11 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def block_for(count: int) -> int:
+    """Smaller blocks for fewer points, down to a point for each thread."""
+    return min(max(power_of_two(count // ENOUGH_PROGRAMS), 4 * WARP), BLOCK)
+
+
 def parts_of(extent: Size, span: int) -> Share:
     return Share(Axis("part", (extent + span - 1) // span), span)
 
@@ -85,6 +91,7 @@ def folded_axes(nest: Nest, store: Store) -> list[Axis]:
     return [axis for axis in nest.axes if axis not in kept]
 
 
+@functools.lru_cache(maxsize=256)
 def least_stride(statement: Nest | Product, axis: Axis) -> float:
     """Among the accesses that depend on the most axes, which are most of the traffic."""
     offsets = [access.offset for access in (*own_reads(statement), *own_writes(statement))]
@@ -95,7 +102,7 @@ def least_stride(statement: Nest | Product, axis: Axis) -> float:
     return min(filter(None, strides), default=math.inf)
 
 
-def tile_nest(nest: Nest, shares: dict[Axis, Share], budget: int = BLOCK) -> Tiling:
+def tile_nest(nest: Nest, shares: dict[Axis, Share], budget: int) -> Tiling:
     """Blocks that first make memory accesses whole, and then keep reductions in registers."""
     strides = {axis: least_stride(nest, axis) for axis in nest.axes}
     nearest = sorted(reversed(nest.axes), key=strides.__getitem__)
@@ -118,8 +125,8 @@ def tile_nest(nest: Nest, shares: dict[Axis, Share], budget: int = BLOCK) -> Til
 
 def spread_nest(nest: Nest) -> Tiling:
     """A grid for a nest that has a kernel to itself."""
-    tiling = tile_nest(nest, {})
     folded = {axis for store in nest.stores for axis in folded_axes(nest, store)}
+    tiling = tile_nest(nest, {}, BLOCK if folded else block_for(points(nest)))
     counts = {axis: -(-estimate(axis.extent) // block) for axis, block in tiling.blocks.items()}
     programs = math.prod(count for axis, count in counts.items() if axis not in folded)
     in_a_row = math.prod(counts[axis] for axis in folded)
