@@ -1,4 +1,4 @@
-"""Indexing by tensors. All of torch's gathers and scatters reduce to these three.
+"""Indexing by tensors. Torch's gathers and scatters reduce to the first three ops.
 
 The indices are `Long`, broadcast together, and address the leading dimensions. They are not
 negative. Whoever emits one of these ops asserts that they are in range: kernels only clamp.
@@ -7,13 +7,15 @@ negative. Whoever emits one of these ops asserts that they are in range: kernels
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.facts import SizeFacts
-from autodiff.ir.ops.registry import PURE, declare
+from autodiff.ir.ops.registry import PURE, declare, op
 from autodiff.ir.ops.rules import broadcast, same_device, same_dtype
+from autodiff.ir.ops.views import check_fits
 from autodiff.ir.types import TensorType
 
 
@@ -60,3 +62,17 @@ scatter_add = declare(
     _put(accumulate=True),
     _scattered,
 )
+
+
+@op(
+    "aten::scatter_reduce(Tensor x, int dim, Tensor index, Tensor source, str extreme, bool keep)"
+    " -> Tensor",
+    {PURE},
+    lambda *args: torch.scatter_reduce(*args[:-1], include_self=args[-1]),
+)
+def scatter_extreme(
+    sizes: SizeFacts, x: TensorType, dim: int, index: TensorType, source: TensorType, *options: Any
+) -> TensorType:
+    """Torch's scatter with `amax` or `amin`. With `keep`, the elements of `x` compete too."""
+    check_fits(sizes, x.with_sizes(index.sizes), source)
+    return x

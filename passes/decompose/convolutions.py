@@ -12,7 +12,7 @@ from autodiff.ir.ops.patches import Sliding, add_patches, patches, slidings, win
 from autodiff.ir.ops.rules import same_device, same_dtype
 from autodiff.ir.sizes import product
 from autodiff.passes.decompose.integers import as_int, as_ints, as_sizes
-from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.table import Layout, decomposes
 
 
 def batched(x: Value, rank: int) -> Value:
@@ -89,6 +89,8 @@ def convolution(
 
 
 def _register_convolutions(rank: int) -> None:
+    transposed_layout: Layout = "channels" if rank == 2 else "contiguous"
+
     def convolve(input: Value, weight: Value, *rest: Any) -> Any:
         weight.type.sizes_of_rank(rank + 2)
         result = convolution(batched(input, rank), weight, *rest)
@@ -106,7 +108,9 @@ def _register_convolutions(rank: int) -> None:
     ) -> Any:
         return convolve(input, weight, bias, stride, padding, dilation, False, 0, groups)
 
-    @decomposes(f"torch.conv_transpose{rank}d", f"F.conv_transpose{rank}d", layout="channels")
+    @decomposes(
+        f"torch.conv_transpose{rank}d", f"F.conv_transpose{rank}d", layout=transposed_layout
+    )
     def transposed(
         input: Value,
         weight: Value,

@@ -186,7 +186,7 @@ def _even_steps(start: Any, end: Any, kind: TensorType) -> Value:
 
 def _spacing_type(start: Any, end: Any, steps: Any, options: dict[str, Any]) -> TensorType | None:
     kind = requested([steps], **options)
-    plain = not any(is_tensor_value(x) or isinstance(x, complex) for x in (start, end))
+    plain = not any(is_tensor_value(x) and (x.rank or x.type.requires_grad) for x in (start, end))
     return kind if kind is not None and plain and kind.dtype.is_floating_point else None
 
 

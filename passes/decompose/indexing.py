@@ -138,7 +138,16 @@ def scatter_add(input: Value, dim: int, index: Value, src: Value) -> Any:
 def scatter_reduce(
     input: Value, dim: int, index: Value, src: Value, reduce: str, *, include_self: bool = True
 ) -> Any:
-    if reduce not in ("sum", "mean") or not input.dtype.is_floating_point or index.type.numel == 0:
+    if not input.dtype.is_floating_point or index.type.numel == 0:
+        return NotImplemented
+    if reduce in ("amax", "amin"):
+        along = as_dim(dim, input.rank)
+
+        def write(x: Value, source: Value, *slots: Value) -> Value:
+            return ops.scatter_extreme(x, along, slots[along], source, reduce, bool(include_self))
+
+        return _scatter(write, input, dim, index, src)
+    if reduce not in ("sum", "mean"):
         return NotImplemented
     base = input if include_self else _scatter(ops.scatter_put, input, dim, index, 0)
     total = _scatter(ops.scatter_add, base, dim, index, src)

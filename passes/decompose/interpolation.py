@@ -20,7 +20,7 @@ from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size
 from autodiff.passes.decompose.integers import as_int, as_size
 from autodiff.passes.decompose.joining import repeat_along
-from autodiff.passes.decompose.pools import adaptive_average
+from autodiff.passes.decompose.pools import adaptive_average, pool_layout
 from autodiff.passes.decompose.table import concrete, decomposes
 
 _EXACT_NUMERATORS = 1 << 16
@@ -104,7 +104,11 @@ def _axes(x: Value, size: Any, scale_factor: Any, recompute: bool | None) -> lis
     return axes
 
 
-@decomposes("F.interpolate", layout="channels")
+def _layout(result: Value, *args: Any, mode: str = "nearest", **named: Any) -> Any:
+    return pool_layout(result.rank - 2)(result) if mode == "area" else "channels"
+
+
+@decomposes("F.interpolate", relayout=_layout)
 def interpolate(
     input: Value,
     size: Any = None,

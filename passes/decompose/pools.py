@@ -28,7 +28,7 @@ def _window(rank: int, kernel: Any, stride: Any, *more: Any) -> list[tuple[int, 
     return [(neutral[at], *s) for at, s in enumerate(settings)] if neutral else settings
 
 
-def _layout(rank: int) -> Relayout:
+def pool_layout(rank: int) -> Relayout:
     """Only a batch can be channels_last. For lines, that is the layout of `x.transpose(1, 2)`."""
     kept: Layout = "preserve" if rank == 1 else "channels" if rank == 2 else "contiguous"
     return lambda result, *args, **named: kept if result.rank == rank + 2 else "contiguous"
@@ -51,7 +51,7 @@ def _mean_of_tiles(x: Value, counts: Sequence[Size], tile: Sequence[Size]) -> Va
 
 
 def _register_average(rank: int) -> None:
-    @decomposes(f"F.avg_pool{rank}d", relayout=_layout(rank))
+    @decomposes(f"F.avg_pool{rank}d", relayout=pool_layout(rank))
     def average(
         input: Value,
         kernel_size: Any,
@@ -82,10 +82,10 @@ def _register_average(rank: int) -> None:
 
 def _register_maximum(rank: int) -> None:
     def layout(result: Value, input: Value, *args: Any, **named: Any) -> Any:
-        if result.rank == 5:
+        if rank == 3:
             return "channels"
         own_kernel = rank == 1 and not input.type.requires_grad
-        return "contiguous" if own_kernel else _layout(rank)(result)
+        return "contiguous" if own_kernel else pool_layout(rank)(result)
 
     @decomposes(f"F.max_pool{rank}d", f"torch.max_pool{rank}d", relayout=layout)
     def maximum(
@@ -108,7 +108,7 @@ def _register_maximum(rank: int) -> None:
 
 
 def _register_with_indices(name: str, rank: int, emit: Callable[..., Any]) -> None:
-    @decomposes(f"F.{name}_with_indices", relayout=_layout(rank))
+    @decomposes(f"F.{name}_with_indices", relayout=pool_layout(rank))
     def with_indices(*args: Any, **named: Any) -> Any:
         return emit(*args, **{**named, "return_indices": True})
 
@@ -147,14 +147,14 @@ def adaptive_average(x: Value, counts: Sequence[Size]) -> Value:
 
 
 def _register_adaptive(rank: int) -> None:
-    @decomposes(f"F.adaptive_avg_pool{rank}d", relayout=_layout(rank))
+    @decomposes(f"F.adaptive_avg_pool{rank}d", relayout=pool_layout(rank))
     def average(input: Value, output_size: Any) -> Any:
         require_floating(input)
         x = batched(input, rank)
         counts = _output_lengths(x, output_size)
         return NotImplemented if 0 in counts else batched_as(adaptive_average(x, counts), input)
 
-    @decomposes(f"F.adaptive_max_pool{rank}d", relayout=_layout(rank))
+    @decomposes(f"F.adaptive_max_pool{rank}d", relayout=pool_layout(rank))
     def maximum(input: Value, output_size: Any, return_indices: bool = False) -> Any:
         require_floating(input)
         x = batched(input, rank)

@@ -16,15 +16,15 @@ from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import compute_dtype, is_tensor_value
 from autodiff.ir.ops.rules import broadcast
-from autodiff.ir.sizes import Size, hint_of
+from autodiff.ir.sizes import Size
 from autodiff.ir.types import TensorType
 from autodiff.passes.decompose.factories import register_factory, requested
 from autodiff.passes.decompose.integers import as_dim, as_size, lift, lower
 from autodiff.passes.decompose.operands import require, require_floating
+from autodiff.passes.decompose.searching import search
 from autodiff.passes.decompose.table import BY_PATH, Layout, decomposes
 
 _WIDEST_RANGE = 1 << 40  # Beyond it, 53 random bits would favour some integers noticeably.
-_MOST_COMPARISONS = 1 << 22  # With more, a binary search for each sample is much faster.
 
 
 def _draws(*names: str, layout: Layout = "preserve") -> Callable[[Any], Any]:
@@ -201,7 +201,7 @@ def bernoulli(input: Value, p: Any = None) -> Value:
 
 
 @_draws("multinomial", layout="contiguous")
-def multinomial(input: Value, num_samples: Any, replacement: bool = False) -> Any:
+def multinomial(input: Value, num_samples: Any, replacement: bool = False) -> Value:
     require_floating(input)
     require(input.rank in (1, 2), f"expected one or two dimensions, but got {input.type}")
     count, last = as_size(num_samples), input.rank - 1
@@ -209,8 +209,6 @@ def multinomial(input: Value, num_samples: Any, replacement: bool = False) -> An
     weights = ops.to(ops.detach(input), torch.float64)
     require((weights >= 0) & (weights < math.inf), "a probability is negative, infinite or NaN")
     require(ops.amax(weights, [last]) > 0, "the probabilities add up to zero")
-    if replacement and (hint_of(count * input.sizes[last]) or 0) > _MOST_COMPARISONS:
-        return NotImplemented
     if count == 1:  # The first to finish a race of exponential clocks.
         return ops.argmax(weights / _exponential(weights.type), last, True)
     if not replacement:
@@ -218,8 +216,7 @@ def multinomial(input: Value, num_samples: Any, replacement: bool = False) -> An
     totals = BY_PATH["torch.cumsum"].emit(weights, last)
     whole = ops.window(totals, last, input.sizes[last] - 1, 1)
     marks = whole * _uniform(weights.type.with_sizes([*input.sizes[:last], count]))
-    passed = terms.unsqueeze(totals, last) <= terms.unsqueeze(marks, last + 1)
-    return ops.sum(ops.to(passed, torch.int64), [last + 1])
+    return search(totals, marks, right=True)
 
 
 @decomposes("F.gumbel_softmax")

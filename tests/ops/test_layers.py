@@ -42,6 +42,15 @@ def test_image_functions(name):
     assert_compiles_like_eager(lambda x: IMAGE_FUNCTIONS[name](x.sin()), leaf(2, 3, 6, 8))
 
 
+@pytest.mark.parametrize("padding", ["zeros", "border"])
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_grid_sample(padding, align_corners):
+    def fn(x, grid):
+        return F.grid_sample(x, grid, padding_mode=padding, align_corners=align_corners)
+
+    assert_compiles_like_eager(fn, leaf(2, 3, 4, 5), leaf(2, 6, 3, 2), order=1)
+
+
 def test_large_pools_with_channels_last():
     def fn(x):
         return F.max_pool2d(x, 3, 2, 1).sin(), F.avg_pool2d(x, 3, 2, 1).sin()
@@ -74,7 +83,7 @@ def test_attention_reads_any_strides():
 def test_long_attention_never_holds_its_weights():
     q = torch.randn(1, 2, 256, 8, requires_grad=True)
     compiled = autodiff.jit(lambda q: F.scaled_dot_product_attention(q, q, q), strict=True)
-    assert "prim::Attention" in kinds(compiled.graph_for(q))
+    assert "prim::Attention" in kinds(compiled.gradient_for(q).f)
     assert compiled.explain(q).saved_bytes < 256 * 256
 
 

@@ -31,6 +31,13 @@ FUNCTIONS = {
         x.index_fill(2, ROWS.abs(), x[0, 0, 0]),
         x.index_put((ROWS,), x[0], accumulate=True),
     ),
+    "extremes": lambda x: x[0].scatter_reduce(
+        0, MASK.long(), x[1, :3, :4].floor() + x[2, 0, 0], "amax"
+    ),
+    "searches": lambda x: (
+        torch.bucketize(x, x[0].flatten().sort().values),
+        torch.searchsorted(x.sort().values, x[..., :2].contiguous(), right=True),
+    ),
     "embedding": lambda x: F.embedding(MASK.long(), x[0], padding_idx=1).square(),
     "ranges": lambda x: x * torch.arange(1, 11, 2) + torch.linspace(-1, 2, 5) + torch.eye(4, 5),
 }

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from autodiff.gradients.formulas.table import Gradients, gradient_of
 from autodiff.ir import ops
 from autodiff.ir.graph import Value
-from autodiff.ir.terms import zeros_like
+from autodiff.ir.terms import positions, zeros_like
 
 
 @gradient_of(ops.gather)
@@ -27,3 +29,20 @@ def scatter_add_gradient(
     grad: Value, result: Value, x: Value, source: Value, *indices: Value
 ) -> Gradients:
     return Gradients(x=grad, source=ops.gather(grad, *indices))
+
+
+@gradient_of(ops.scatter_extreme)
+def scatter_extreme_gradient(
+    grad: Value, result: Value, x: Value, dim: int, index: Value, source: Value, *options: Any
+) -> Gradients:
+    """Ties share the gradient equally."""
+    _, keep = options
+    slots = [index if at == dim else positions(index, at) for at in range(x.rank)]
+    stayed = ops.to(x.eq(result), x.dtype)
+    entered = ops.to(source.eq(ops.gather(result, *slots)), x.dtype)
+    share = grad / ops.scatter_add(stayed, entered, *slots)
+    own = stayed * share
+    return Gradients(
+        x=own if keep else ops.scatter_put(own, zeros_like(source), *slots),
+        source=entered * ops.gather(share, *slots),
+    )
