@@ -130,7 +130,7 @@ class _Fork:
             builder().location = location
             for outcome in outcomes:
                 outcome.block.discard()
-            raised, capture.is_raising = capture.is_raising, False
+            raised = capture.was_raising(error)
             both_ran = len(outcomes) == 2 and outcomes[1].is_complete
             if not raised and capture.rolling and (both_ran or self._loop_may_help(error)):
                 raise

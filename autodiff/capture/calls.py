@@ -12,10 +12,11 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_globals
 
-from autodiff.capture import attributes, containers, natives, opaque, places
+from autodiff.capture import attributes, containers, natives, opaque, places, recipes
 from autodiff.capture.either import Either, both_ways
 from autodiff.capture.expressions import FRAME
 from autodiff.capture.guards import is_framework, is_library_file
+from autodiff.capture.iteration import Lazy
 from autodiff.capture.models import MODELS
 from autodiff.capture.statements import Rewritten, rewrite
 from autodiff.capture.structure import Record, Sealed
@@ -30,7 +31,7 @@ _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 # Keyed by identity, because code objects from different files can be equal.
-_rewritten: dict[int, tuple[weakref.ref[types.CodeType], Rewritten | None]] = {}
+_rewritten: dict[tuple[int, bool], tuple[weakref.ref[types.CodeType], Rewritten | None]] = {}
 
 
 class Inlined:
@@ -121,7 +122,7 @@ def _call_function(capture: Capture, function: Any, args: Any, kwargs: dict[str,
             return replacement(*args, **kwargs)
         if _belongs_to_tracer(function, module):
             return natives.call_torch(capture, function, args, kwargs)
-        if module.startswith("autodiff."):
+        if module.startswith("autodiff.") and module != recipes.__name__:
             return function(*args, **kwargs)
     if is_library_file(code.co_filename):
         result = natives.call_standard(capture, function, args, kwargs)
@@ -132,7 +133,16 @@ def _call_function(capture: Capture, function: Any, args: Any, kwargs: dict[str,
     rewritten = _rewrite_once(code)
     if rewritten is None:
         return opaque.call_without_source(capture, function, args, kwargs)
-    return _instrumented(capture, function, rewritten, len(args))(*args, **kwargs)
+
+    def run(version: Rewritten, push: Any = None) -> Any:
+        return _instrumented(capture, function, version, len(args), push)(*args, **kwargs)
+
+    may_push = module == recipes.__name__ or not is_library_file(code.co_filename)
+    if code.co_flags & inspect.CO_GENERATOR and may_push:
+        if (pushing := _rewrite_once(code, pushes=True)) is not None:
+            push = functools.partial(run, pushing)
+            return Lazy(types.GeneratorType, lambda: run(rewritten), push=push)
+    return run(rewritten)
 
 
 def _belongs_to_tracer(function: Any, module: str) -> bool:
@@ -151,14 +161,19 @@ _TRACED_MODULES = {
 }
 
 
-def _rewrite_once(code: types.CodeType) -> Rewritten | None:
-    key = id(code)
+def _rewrite_once(code: types.CodeType, pushes: bool = False) -> Rewritten | None:
+    key = id(code), pushes
     if key not in _rewritten:
-        _rewritten[key] = weakref.ref(code, functools.partial(_rewritten.pop, key)), rewrite(code)
+        _rewritten[key] = (
+            weakref.ref(code, functools.partial(_rewritten.pop, key)),
+            rewrite(code, pushes),
+        )
     return _rewritten[key][1]
 
 
-def _instrumented(capture: Capture, function: Any, rewritten: Rewritten, given: int) -> Any:
+def _instrumented(
+    capture: Capture, function: Any, rewritten: Rewritten, given: int, push: Any
+) -> Any:
     code, outside = function.__code__, capture.outside
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     defaults, keyword_defaults = function.__defaults__, function.__kwdefaults__
@@ -175,8 +190,9 @@ def _instrumented(capture: Capture, function: Any, rewritten: Rewritten, given: 
                 defaults = capture.attribute(function, "__defaults__")
             if keyword_defaults:
                 keyword_defaults = outside.items(capture.attribute(function, "__kwdefaults__"))
-    frame = types.CellType(capture.frame(function, cells, rewritten.sites))
-    closure = tuple(cells.get(name, frame) for name in rewritten.code.co_freevars)
+    frame = capture.frame(function, cells, rewritten.sites)
+    frame.push, hooks = push, types.CellType(frame)
+    closure = tuple(cells.get(name, hooks) for name in rewritten.code.co_freevars)
     result = types.FunctionType(rewritten.code, function.__globals__, None, defaults, closure)
     result.__kwdefaults__ = keyword_defaults
     return result

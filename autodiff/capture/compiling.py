@@ -98,7 +98,7 @@ def _attempt(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any])
     except (Exception, Unsupported) as error:
         captured.location = _location_of(error) or definition_of(function)
         captured.error = error
-        if isinstance(error, Unsupported) and capture.is_raising:
+        if isinstance(error, Unsupported) and capture.was_raising(error):
             captured.error = RuntimeError(error.reason)  # The user's own error was on its way.
         guards, names = tracer.guards(), tracer.names
     finally:

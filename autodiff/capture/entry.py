@@ -18,7 +18,7 @@ from autodiff.capture.iteration import Range
 from autodiff.capture.outside import Written
 from autodiff.capture.places import MISSING
 from autodiff.capture.segments import Segment
-from autodiff.capture.structure import FIXED, assemble, is_atom, is_same, take_apart
+from autodiff.capture.structure import FIXED, Form, assemble, is_atom, is_same, take_apart
 from autodiff.capture.templates import Fixed, build_nodes
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
@@ -49,10 +49,9 @@ class Ending:
         changed = [
             record.holder for record in list(self._outside.written.values()) if self._replay(record)
         ]
-        for function, args, kwargs in capture.replays:
-            self._stores.append(
-                f"{self._code(function)}(*{self._code(args)}, **{self._code(kwargs)})"
-            )
+        if capture.replays:
+            calls = self._code(capture.replays)
+            self._stores.append(f"for call in {calls}: call[0](*call[1], **call[2])")
         self._outside.guard_aliasing(
             [record.holder for record in self._outside.written.values()] if changed else []
         )
@@ -151,12 +150,20 @@ class Ending:
             for item in items
         )
 
+    def _is_constant(self, item: Any) -> bool:
+        if source := self._outside.source_of(item):
+            return source.code in self._capture.guards.names
+        is_tuple = type(item) is tuple and all(map(self._is_constant, item))
+        return is_tuple or is_atom(item) or _is_permanent(item)
+
     def _run(self, segment: Segment) -> str:
         template, stacks = segment.template, self._listed(segment.stacks)
         if template is None:
             rows = f"{self._code(segment.stacks[0])}.unbind({segment.dim})"
             return f"*{rows}" if segment.is_unbound else f"*[row.clone() for row in {rows}]"
-        if not all(is_atom(node.item) for node in template.nodes if isinstance(node, Fixed)):
+        if not all(
+            self._is_constant(node.item) for node in template.nodes if isinstance(node, Fixed)
+        ):
             return f"*{self._code(segments.expand(self._capture, [segment]))}"
         tensors = [isinstance(slot.type, TensorType) for slot in template.slots]
         unstack = functools.partial(_unstack, template.nodes, template.roots[0], tensors)
@@ -168,7 +175,15 @@ def _unstack(nodes: Any, root: int, are_tensors: list[bool], *stacks: torch.Tens
         [row.clone() for row in stack.unbind()] if is_tensor else stack.tolist()
         for stack, is_tensor in zip(stacks, are_tensors or [False], strict=True)
     ]
-    return [build_nodes(nodes, leaves)[root] for leaves in zip(*columns, strict=True)]
+    return [
+        build_nodes(nodes, leaves, _assemble_plainly)[root] for leaves in zip(*columns, strict=True)
+    ]
+
+
+def _assemble_plainly(form: Form, children: list[Any]) -> Any:
+    if form.cls is Either:
+        return children[0] if children[2] else children[1]
+    return text.render(*children) if form.cls is Text else assemble(form, children)
 
 
 def _is_permanent(item: Any) -> bool:

@@ -6,6 +6,7 @@ The hooks are the methods of `Frame`, which rewritten code finds in the free var
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -218,29 +219,34 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def visit_ListComp(self, node: ast.ListComp) -> Any:
         """A list comprehension becomes loops that append, so that it can be rolled."""
-        targets = [part for clause in node.generators for part in ast.walk(clause.target)]
-        simple = not any(isinstance(part, (ast.Attribute, ast.Subscript)) for part in targets)
-        if not simple or any(
-            isinstance(n, (*_NEEDS_OWN_FRAME, ast.Lambda)) for n in ast.walk(node)
-        ):
+        if not _is_simple(node):
             return self._native_comprehension(node)
         return self.hook("collect", self.thunk(self._clauses(node, node.generators), "@list"))
 
     def _clauses(self, node: ast.ListComp, clauses: list[ast.comprehension]) -> Any:
         if not clauses:
             return self.hook("emit", self.name("@list"), self.visit(node.elt))
-        clause, outer = clauses[0], self.local_names
-        iterable, names = self.visit(clause.iter), target_names(clause.target)
+        clause = clauses[0]
+
+        def body() -> Any:
+            inner = self._clauses(node, clauses[1:])
+            for test in reversed(clause.ifs):
+                arms = self.thunk(inner), self.thunk(self.make(ast.Constant, None))
+                inner = self.hook("choose", self.condition(test), *arms)
+            return inner
+
+        iterable, step = self.visit(clause.iter), self._function_of(clause.target, body)
+        return self.hook("over", self.site(node), iterable, shape_of(clause.target), step)
+
+    def _function_of(self, target: ast.expr, body: Callable[[], ast.expr]) -> Any:
+        """A lambda with a parameter for each name in `target`."""
+        outer, names = self.local_names, target_names(target)
         self.local_names = outer | {mangle(name, self.owner) for name in names}
-        body = self._clauses(node, clauses[1:])
-        for test in reversed(clause.ifs):
-            arms = self.thunk(body), self.thunk(self.make(ast.Constant, None))
-            body = self.hook("choose", self.condition(test), *arms)
+        result = body()
         self.local_names = outer
         # A name that is repeated, as `_` often is, keeps its last value.
         names = [n if n not in names[at + 1 :] else f"@{at}" for at, n in enumerate(names)]
-        step = self.thunk(body, *names)
-        return self.hook("over", self.site(node), iterable, shape_of(clause.target), step)
+        return self.thunk(result, *names)
 
     def _native_comprehension(self, node: Any) -> Any:
         outer = self.local_names
@@ -258,7 +264,15 @@ class ExpressionRewriter(ast.NodeTransformer):
         self.local_names = outer
         return node
 
-    visit_SetComp = visit_DictComp = visit_GeneratorExp = _native_comprehension
+    visit_SetComp = visit_DictComp = _native_comprehension
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> Any:
+        clause, *more = node.generators
+        if more or clause.ifs or not _is_simple(node):
+            return self._native_comprehension(node)
+        iterable = self.visit(clause.iter)
+        element = self._function_of(clause.target, lambda: self.visit(node.elt))
+        return self.hook("mapped", iterable, shape_of(clause.target), element)
 
 
 def shape_of(target: ast.expr) -> Shape:
@@ -273,6 +287,14 @@ def target_names(target: ast.expr) -> list[str]:
     if isinstance(target, ast.Starred):
         return target_names(target.value)
     return [target.id] if isinstance(target, ast.Name) else []
+
+
+def _is_simple(node: ast.ListComp | ast.GeneratorExp) -> bool:
+    """Whether the comprehension means the same with fresh variables for each item."""
+    targets = [part for clause in node.generators for part in ast.walk(clause.target)]
+    if any(isinstance(part, (ast.Attribute, ast.Subscript)) for part in targets):
+        return False
+    return not any(isinstance(part, (*_NEEDS_OWN_FRAME, ast.Lambda)) for part in ast.walk(node))
 
 
 def _as_list(node: ast.expr) -> ast.expr:

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import CellType
+from types import CellType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +20,7 @@ from autodiff.capture import (
     jumps,
     opaque,
     operators,
+    recipes,
     text,
 )
 from autodiff.capture.branches import Variables
@@ -87,8 +88,9 @@ class Frame(Sealed):
     ) -> None:
         self.capture, self.cells, self.sites, self.is_user = capture, cells, sites, is_user
         self.globals = function.__globals__
+        self.push: Any = None  # In a generator that pushes: what takes each item.
         self.call, self.attribute = capture.call, capture.attribute
-        self.key, self.callback, self.fails = capture.key, capture.callback, capture.fails
+        self.key, self.callback = capture.key, capture.callback
         self.format, self.choose = capture.format, capture.choose
 
     # Variables of outer scopes, attributes and items.
@@ -241,6 +243,15 @@ class Frame(Sealed):
 
         SourceLoop(self.capture, self.sites[site], body, _SHORTEST_COMPREHENSION).over(iterable)
 
+    def mapped(self, iterable: Any, shape: Shape, element: Callable[..., Any]) -> Any:
+        def function(item: Any) -> Any:
+            return element(*iteration.bound_values(self.capture, item, shape))
+
+        return iteration.mapped(self.capture, GeneratorType, function, iterable)
+
+    def push_all(self, iterable: Any) -> Any:
+        return self.call(recipes.relay, iterable, self.push)
+
     def returning(self, value: Any) -> Jump:
         return jumps.certain(jumps.RETURN, value)
 
@@ -259,7 +270,12 @@ class Frame(Sealed):
         return ending.value
 
     def raising(self) -> None:
-        self.capture.is_raising = True
+        self.capture.raiser = sys._getframe(1)
+
+    def fails(self, condition: Any) -> bool:
+        if failed := self.capture.fails(condition):
+            self.capture.raiser = sys._getframe(1)
+        return failed
 
     def catching(self, classes: Any) -> Any:
         error = sys.exception()

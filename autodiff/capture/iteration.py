@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from autodiff.capture import places, segments
+from autodiff.capture import places, recipes, segments
 from autodiff.capture.either import splits
 from autodiff.capture.expressions import Shape
 from autodiff.capture.segments import RUNS, has_runs
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # Stacking a short list so as to index it at run time costs more than unrolling does.
 _SHORTEST_TABLE = 9
+_SHORTEST_SEQUENCE = 17
 
 
 class Steps(NamedTuple):
@@ -45,37 +46,36 @@ class Range(Record):
 
 
 class Lazy(Sealed):
-    """An iterator that a loop can roll, if nothing has been taken from it yet."""
+    """An iterator that a loop can roll, if nothing has been taken from it yet.
 
-    def __init__(
-        self,
-        cls: type,
-        steps: Callable[[], Steps | None],
-        plain: Callable[[], Iterator[Any]],
-        whole: Callable[[], list[Any]] | None = None,
-    ) -> None:
-        self.cls, self._steps, self._plain, self._whole = cls, steps, plain, whole
+    Beside iterating `plain`, it may offer `steps`, a `whole` list, or to `push` its items.
+    """
+
+    def __init__(self, cls: type, plain: Callable[[], Iterator[Any]], **ways: Any) -> None:
+        self.cls, self._plain, self._ways = cls, plain, ways
         self._started: Iterator[Any] | None = None
 
-    def steps(self) -> Steps | None:
-        return None if self._started is not None else self._steps()
-
-    def as_list(self) -> list[Any] | None:
-        if self._started is not None or self._whole is None:
-            return None
-        self.spend(is_exhausted=True)
-        return self._whole()
+    def way(self, name: str) -> Any:
+        return self._ways.get(name) if self._started is None else None
 
     def spend(self, is_exhausted: bool) -> None:
         self._started = iter(()) if is_exhausted else _spent()
+
+    def _iterator(self) -> Iterator[Any]:
+        if self._started is None:
+            self._started = self._plain()
+        return self._started
 
     def __iter__(self) -> Lazy:
         return self
 
     def __next__(self) -> Any:
-        if self._started is None:
-            self._started = self._plain()
-        return next(self._started)
+        return next(self._iterator())
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("send", "throw", "close"):
+            raise AttributeError(f"'{self.cls.__name__}' object has no attribute '{name}'")
+        return getattr(self._iterator(), name)
 
 
 def _spent() -> Iterator[Any]:
@@ -123,6 +123,28 @@ def is_rollable(item: Any) -> bool:
     return isinstance(item, (range, Range, torch.Tensor, Lazy)) or has_runs(item)
 
 
+def is_long_table(item: Any) -> bool:
+    """Whether this looks like data for each step, rather than something for each layer."""
+    if type(item) not in (list, tuple) or len(item) < _SHORTEST_SEQUENCE:
+        return False
+    first = item[0]
+    is_data = isinstance(first, torch.Tensor) and not isinstance(first, torch.nn.Parameter)
+    return is_data or type(first) in (int, float)
+
+
+def _number_steps(items: list[Any]) -> Steps | None:
+    kind = type(items[0])
+    if kind not in (int, float) or any(type(item) is not kind for item in items):
+        return None
+    first, stride = items[0], items[1] - items[0]
+    if kind is int and all(item == first + at * stride for at, item in enumerate(items)):
+        return Steps(len(items), lambda index: first + index * stride)
+    table = torch.tensor(items, dtype=torch.int64 if kind is int else torch.float64, device="cpu")
+    return Steps(
+        len(items), lambda index: items[index] if isinstance(index, int) else table[index].item()
+    )
+
+
 def steps_of(capture: Capture, item: Any) -> Steps | None:
     if isinstance(item, (range, Range)):
         return Steps(range_length(capture, item), lambda index: item.start + index * item.step)
@@ -130,18 +152,29 @@ def steps_of(capture: Capture, item: Any) -> Steps | None:
         return Steps(capture.tracer.length(item), item.__getitem__) if item.dim() else None
     if isinstance(item, Lazy):
         capture.advance(item)
-        return item.steps()
+        return (steps := item.way("steps")) and steps()
     if type(item) not in (list, tuple):
         return None
     items = capture.outside.items(item)
-    if has_runs(items) or len(items) >= _SHORTEST_TABLE:
-        if (whole := segments.joined(capture, items)) is not None:
-            return Steps(whole.count(capture), lambda index: whole.item(capture, index))
-    return None
+    if not has_runs(items) and len(items) < _SHORTEST_TABLE:
+        return None
+    if not has_runs(items) and (numbers := _number_steps(items)) is not None:
+        return numbers
+    if (whole := segments.joined(capture, items)) is None:
+        return None
+
+    def item_at(index: Any) -> Any:
+        is_at_hand = isinstance(index, int) and not has_runs(items[: index + 1])
+        return items[index] if is_at_hand else whole.item(capture, index)
+
+    return Steps(whole.count(capture), item_at)
 
 
 def table_item(capture: Capture, items: list[Any], index: Any) -> Any:
     """`items[index]` for an index that is only known at run time."""
+    if len(items) > 1 and not has_runs(items) and type(items[0]) is float:
+        if all(type(item) is float for item in items):
+            return torch.tensor(items, dtype=torch.float64, device="cpu")[index].item()
     if has_runs(items) or len(items) >= _SHORTEST_TABLE:
         return segments.item_at(capture, items, index)
     return items[index]
@@ -245,7 +278,7 @@ def zip_(capture: Capture, *iterables: Any, strict: bool = False) -> Any:
                 count = part.length
         return Steps(count, lambda index: tuple(part.item(index) for part in found))
 
-    return Lazy(zip, steps, plain) if any(map(is_rollable, iterables)) else plain()
+    return Lazy(zip, plain, steps=steps) if any(map(is_rollable, iterables)) else plain()
 
 
 def transposed(capture: Capture, rows: Any) -> list[tuple[Any, ...]] | None:
@@ -271,7 +304,19 @@ def enumerate_(capture: Capture, iterable: Any, start: Any = 0) -> Any:
         inner = steps_of(capture, iterable)
         return inner and Steps(inner.length, lambda index: (start + index, inner.item(index)))
 
-    return Lazy(enumerate, steps, plain) if is_rollable(iterable) else plain()
+    return Lazy(enumerate, plain, steps=steps) if is_rollable(iterable) else plain()
+
+
+def mapped(capture: Capture, cls: type, function: Callable[[Any], Any], iterable: Any) -> Any:
+    """An iterator over `function(item)`."""
+    if not is_rollable(iterable):
+        return map(function, iterate(capture, iterable))
+
+    def steps() -> Steps | None:
+        inner = steps_of(capture, iterable)
+        return inner and Steps(inner.length, lambda index: function(inner.item(index)))
+
+    return Lazy(cls, lambda: map(function, iterate(capture, iterable)), steps=steps)
 
 
 def reversed_(capture: Capture, sequence: Any) -> Any:
@@ -290,9 +335,12 @@ def reversed_(capture: Capture, sequence: Any) -> Any:
         raise TypeError(f"'{capture.visible_type(sequence).__name__}' object is not reversible")
     if has_runs(sequence):
         return Lazy(
-            reversed, steps, plain, lambda: segments.reverse(capture, capture.items(sequence))
+            reversed,
+            plain,
+            steps=steps,
+            whole=lambda: segments.reverse(capture, capture.items(sequence)),
         )
-    return Lazy(reversed, steps, plain) if is_rollable(sequence) else plain()
+    return Lazy(reversed, plain, steps=steps) if is_rollable(sequence) else plain()
 
 
 def to_list(capture: Capture, iterable: Any = ()) -> list[Any]:
@@ -302,8 +350,12 @@ def to_list(capture: Capture, iterable: Any = ()) -> list[Any]:
         return segments.expand(capture, items) if segments.is_unfinished(items) else items
     if isinstance(iterable, torch.Tensor) and iterable.dim():
         return list(unbind(capture, iterable))
-    if isinstance(iterable, Lazy) and (items := iterable.as_list()) is not None:
-        return items
+    if isinstance(iterable, Lazy):
+        if (whole := iterable.way("whole")) is None:
+            return capture.call(recipes.collect, iterable)
+        capture.advance(iterable)
+        iterable.spend(is_exhausted=True)
+        return whole()
     return list(iterate(capture, iterable))
 
 

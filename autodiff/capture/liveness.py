@@ -115,6 +115,7 @@ class Site:
     def __init__(self, code: CodeType, node: ast.AST, end: ast.stmt | None = None) -> None:
         self.code = code
         self.location = Location(code.co_filename, node.lineno)  # type: ignore[attr-defined]
+        self.returns = False  # Whether a `return` may leave the loop.
         self._start = position_of(node)
         self._end = None if end is None else _after(end)
 

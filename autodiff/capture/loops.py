@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autodiff.capture import branches, iteration, jumps, segments
+from autodiff.capture import branches, iteration, jumps, recipes, segments
 from autodiff.capture.branches import Variables
 from autodiff.capture.carrying import is_invariant
 from autodiff.capture.guards import is_library_file
@@ -40,9 +40,13 @@ class SourceLoop:
 
     def __init__(self, capture: Capture, site: Site, body: Any, fewest: int = 2) -> None:
         self.capture, self.site, self.body, self.fewest = capture, site, body, fewest
+        self.location = site.location
+        if site.code.co_filename == recipes.__file__:
+            self.location = capture.location() or self.location
         self.variables = Variables(site, body, self._exits)
         self.ending: Jump | None = None
         self.failure: BaseException | None = capture.unrolled.get(site)
+        self.is_optional = False  # Whether it is over a plain list, which nobody expects rolled.
         self.taken = 0  # Steps that were run one by one.
 
     def _exits(self) -> Exits | None:
@@ -60,9 +64,13 @@ class SourceLoop:
     def over(self, iterable: Any) -> None:
         capture = self.capture
         if not iteration.is_rollable(iterable):
-            return self._plainly(iteration.iterate(capture, iterable))
+            if not iteration.is_long_table(iterable):
+                return self._plainly(iteration.iterate(capture, iterable))
+            self.is_optional = True
         steps = iteration.steps_of(capture, iterable)
-        if steps is not None:
+        if isinstance(iterable, Lazy) and iterable.way("push") and not self.site.returns:
+            self._consume(iterable)
+        elif steps is not None:
             self._over_steps(steps, self._step)
             if isinstance(iterable, Lazy):
                 iterable.spend(is_exhausted=self.ending is None)
@@ -72,6 +80,22 @@ class SourceLoop:
                 self.over([item]) if is_run else self._plainly(segments.expand(capture, [item]))
         else:
             self._plainly(iteration.iterate(capture, iterable))
+
+    def _consume(self, generator: Lazy) -> None:
+        """Run the generator's own loops, with this loop's body in place of each `yield`."""
+        state = {"has left": False}
+
+        def consume(item: Any) -> Any:
+            if (ending := self._step(item)) is None:
+                return False
+            state["has left"] = self.capture.negate(jumps.goes_on(self.capture, ending))
+            return state["has left"]
+
+        push = generator.way("push")
+        generator.spend(is_exhausted=False)
+        push(consume)
+        self.ending = jumps.unless(self.capture, self.capture.negate(state["has left"]), BREAK)
+        generator.spend(is_exhausted=self.ending is None)
 
     def _plainly(self, items: Iterable[Any]) -> None:
         for item in items if jumps.may_go_on(self.ending) else ():
@@ -174,11 +198,10 @@ class SourceLoop:
         capture = self.capture
         try:
             roller = Roller(capture, self.variables, step, trips, self.ending, self.taken > 0)
-            self.ending = roller.roll()
+            self.ending = roller.roll(self.location)
         except segments.Growing:
             raise
         except (Exception, Unsupported) as error:
-            capture.is_raising = False
             return error
         if roller.has_leftovers and (trips is None or is_invariant(trips)):
             capture.suspects.append(self.site)
@@ -186,14 +209,14 @@ class SourceLoop:
         return None
 
     def _report(self, rolled: bool, reason: str | None = None) -> None:
-        self.capture.loops.append(LoopReport(self.site.location, rolled, reason, self.taken))
+        self.capture.loops.append(LoopReport(self.location, rolled, reason, self.taken))
 
     def _report_failure(self) -> None:
         failure = self.failure
-        if failure is None or isinstance(failure, Plain):
+        if failure is None or isinstance(failure, Plain) or self.is_optional:
             return
         # A short loop whose index picks Python objects runs over layers, not over time.
-        minor = getattr(failure, "needs", ()) or is_library_file(self.site.location.file)
+        minor = getattr(failure, "needs", ()) or is_library_file(self.location.file)
         if self.taken > LONG_LOOP or not minor:
             self._report(rolled=False, reason=_reason(failure))
 

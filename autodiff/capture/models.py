@@ -18,7 +18,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from autodiff.capture import attributes, containers, iteration, natives, operators, places, segments
+from autodiff.capture import (
+    attributes,
+    containers,
+    iteration,
+    natives,
+    operators,
+    places,
+    recipes,
+    segments,
+)
 from autodiff.capture.places import MISSING
 from autodiff.capture.segments import Segment, has_runs
 from autodiff.capture.structure import assemble, is_atom
@@ -243,7 +252,8 @@ def _frozenset(capture: Capture, iterable: Any = ()) -> frozenset[Any]:
 
 @models(map)
 def _map(capture: Capture, function: Any, *iterables: Any) -> Any:
-    return map(capture.callback(function), *[iteration.iterate(capture, it) for it in iterables])
+    rows = iteration.zip_(capture, *iterables)
+    return iteration.mapped(capture, map, lambda row: capture.call(function, *row), rows)
 
 
 @models(filter)
@@ -261,13 +271,38 @@ def _chain(capture: Capture, *iterables: Any) -> Any:
 
 @models(itertools.islice)
 def _islice(capture: Capture, iterable: Any, *bounds: Any) -> Any:
+    if isinstance(iterable, (torch.Tensor, range)) or has_runs(iterable):
+        part = operators.get_item(capture, iterable, slice(*bounds))
+        return iteration.mapped(capture, itertools.islice, lambda item: item, part)
     return itertools.islice(iteration.iterate(capture, iterable), *map(capture.key, bounds))
+
+
+@models(itertools.pairwise)
+def _pairwise(capture: Capture, items: Any) -> Any:
+    if isinstance(items, torch.Tensor) or has_runs(items):
+        return iteration.zip_(capture, items, operators.get_item(capture, items, slice(1, None)))
+    return itertools.pairwise(iteration.iterate(capture, items))
+
+
+@models(itertools.product)
+def _product(capture: Capture, *factors: Any, **options: Any) -> Any:
+    if len(factors) == 2 and not options and all(capture.visible_type(f) is range for f in factors):
+        return capture.call(recipes.product, *factors)
+    return itertools.product(*[iteration.iterate(capture, it) for it in factors], **options)
+
+
+models(itertools.accumulate)(lambda capture, *a, **k: capture.call(recipes.accumulate, *a, **k))
+models(itertools.count)(lambda capture, *a, **k: capture.call(recipes.count, *a, **k))
 
 
 @models(functools.reduce)
 def _reduce(capture: Capture, function: Any, iterable: Any, *initial: Any) -> Any:
-    items = iteration.iterate(capture, iterable)
-    return functools.reduce(capture.callback(function), items, *initial)
+    if initial:
+        return capture.call(recipes.fold, function, iterable, *initial)
+    if not (items := iteration.to_list(capture, iterable)):
+        return functools.reduce(function, items)
+    first, rest = (operators.get_item(capture, items, key) for key in (0, slice(1, None)))
+    return capture.call(recipes.fold, function, rest, first)
 
 
 @models(sum)

@@ -35,6 +35,7 @@ from autodiff.capture.templates import ANY, Mismatch, Template
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder
+from autodiff.ir.errors import Location
 from autodiff.ir.graph import Block, Value
 from autodiff.ir.ops.control import UNBOUNDED, Loop
 from autodiff.ir.sizes import as_symbol, split_linear, substitute
@@ -95,9 +96,9 @@ class Roller:
         self.storages: dict[Any, TensorType] = {}
         self.has_leftovers = False  # Whether run-time numbers or segments outlive the loop.
 
-    def roll(self) -> Jump | None:
+    def roll(self, location: Location) -> Jump | None:
         """If it raises, nothing has changed."""
-        capture, location = self.capture, self.variables.site.location
+        capture = self.capture
         reports, watched = len(capture.loops), capture.copies.position()
         with Snapshot(capture, self._roots()) as self.before:
             for _ in range(_MOST_TRIALS):
@@ -119,7 +120,7 @@ class Roller:
                     break
             else:
                 raise Unsupported("what a step changes does not settle")
-        return self._finish()
+        return self._finish(location)
 
     def _roots(self) -> list[Any]:
         return [self.variables.part, self.step, self.own]
@@ -259,6 +260,8 @@ class Roller:
             if name is not None and name not in self.variables.site.read_after_loop:
                 self.dead[id(holder)] = holder
                 continue
+            if type(change.old) is type(change.new) is bool and not self.has_peeled:
+                raise Mismatch(change.path, str(change.old), str(change.new))  # A first-step flag.
             entry = Carried(holder, change.key, change.path, [change.old, change.new])
             if holder is not self.own:
                 entry.stride = stride_between(change.old, change.new)
@@ -408,7 +411,7 @@ class Roller:
 
     # After the loop.
 
-    def _finish(self) -> Jump | None:
+    def _finish(self, location: Location) -> Jump | None:
         capture, tracer, slots = self.capture, self.tracer, self.template.slots
         enters = jumps.goes_on(capture, self.entry)
         if self.needs_a_step:
@@ -423,7 +426,7 @@ class Roller:
         types = [parameter.type for parameter in self.block.parameters[1:]]
         inputs = [self.limit, tracer.value_of(enters), *initials]
         loop = Loop(builder().insert(ops.loop, inputs, types, [self.block]))
-        loop.node.location = self.variables.site.location
+        loop.node.location = location
         if self.stacked and not loop.is_counted:
             if capture.rolling:
                 self._abandon(loop)

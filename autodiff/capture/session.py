@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 import types
 from collections import Counter
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ from autodiff.capture.copies import Copies
 from autodiff.capture.either import Either
 from autodiff.capture.expressions import FRAME
 from autodiff.capture.frame import Frame
-from autodiff.capture.guards import GuardCode, is_library_file
+from autodiff.capture.guards import GuardCode, is_framework, is_library_file
 from autodiff.capture.iteration import Lazy, Range
 from autodiff.capture.liveness import Site
 from autodiff.capture.loops import LoopReport
@@ -41,7 +42,7 @@ from autodiff.capture.tensors.memory import View, open_blocks
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.tracer import History, Tracer
-from autodiff.capture.text import Formatted, Text
+from autodiff.capture.text import UNSAID, Formatted, Text
 from autodiff.ir import ops
 from autodiff.ir.builder import builder
 from autodiff.ir.errors import Location, UndecidableError
@@ -70,7 +71,7 @@ class Capture(Sealed):
         self.draws: list[tuple[Source, str]] = []
         self.stands_for: dict[int, tuple[Any, torch.Tensor]] = {}
         self.context_depths: Counter[Any] = Counter()  # Of each `ContextVar`: sets less resets.
-        self.is_raising = False
+        self.raiser: types.FrameType | None = None  # The frame that last began a `raise`.
 
     # The tracer's host.
 
@@ -82,7 +83,7 @@ class Capture(Sealed):
             code = frame.f_code
             if not is_library_file(code.co_filename):
                 return Location(code.co_filename, frame.f_lineno)
-            if FRAME in code.co_freevars and not frame.f_globals["__name__"].startswith("torch."):
+            if FRAME in code.co_freevars and not is_framework(frame.f_globals.get("__name__")):
                 library = library or Location(code.co_filename, frame.f_lineno)
             frame = frame.f_back
         return library
@@ -203,6 +204,8 @@ class Capture(Sealed):
     def format(self, value: Any, conversion: int, spec: Any) -> str | Text:
         if isinstance(value, Text) and conversion != ord("r") and spec == "":
             return value
+        if self._words_an_untaken_error():
+            return UNSAID
         method = "__repr__" if conversion == ord("r") else "__str__"
         if isinstance(places.class_attribute(type(value), method), types.FunctionType):
             if not isinstance(value, _PROXIES):
@@ -225,8 +228,6 @@ class Capture(Sealed):
 
     def replay(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Make this call after each run."""
-        if self.outside.snapshots:
-            raise Unsupported(f"`{function.__name__}` is called in a loop or a run-time branch")
         self.outside.fix(function, function.__name__)
         self.replays.append((function, self._frozen(tuple(args)), self._frozen(kwargs)))
 
@@ -259,7 +260,6 @@ class Capture(Sealed):
     def fails(self, condition: Any, reason: str = "an assertion fails") -> bool:
         """Whether the condition is known to be false. If only the run can tell, it will check."""
         if isinstance(condition, bool):
-            self.is_raising = self.is_raising or not condition
             return not condition
         ops.assert_(self.tracer.value_of(condition), message=reason)
         return False
@@ -284,13 +284,21 @@ class Capture(Sealed):
                 return holds
         return condition
 
+    def was_raising(self, error: BaseException) -> bool:
+        """Whether the error is the user's own, or came up while theirs was being worded."""
+        return any(frame is self.raiser for frame, _ in traceback.walk_tb(error.__traceback__))
+
+    def _words_an_untaken_error(self) -> bool:
+        """Eager would raise such an error in its own words, so its text must cost no guard."""
+        if self.raiser is None or not self.outside.snapshots:
+            return False
+        return any(frame is self.raiser for frame, _ in traceback.walk_stack(sys._getframe()))
+
     def before_catching(self, error: BaseException) -> None:
         """The user's handler must see only errors that eager raises too."""
-        self.is_raising = False
-        traceback: Any = error.__traceback__
-        while traceback.tb_next is not None:
-            traceback = traceback.tb_next
-        module = traceback.tb_frame.f_globals.get("__name__", "")
+        self.raiser = None
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        module = frame.f_globals.get("__name__", "")
         from_compiler = module.startswith(
             ("autodiff.ir", "autodiff.passes", "autodiff.capture.tensors")
         )

@@ -52,7 +52,7 @@ class Snapshot:
         self.objects: dict[int, Any] = {}
         self._saved: dict[int, tuple[Any, Any, str]] = {}
         self._written = {key: record.copy() for key, record in self.outside.written.items()}
-        pending = [(root, "") for root in roots]
+        pending = [(root, "") for root in roots] + [(capture.replays, "what is printed")]
         for key, record in self._written.items():
             holder, path = record.holder, self._path_of(record.holder)
             self._saved[key] = holder, places.contents(holder), path
@@ -84,6 +84,7 @@ class Snapshot:
                 pending.append((item.__defaults__, path))
             elif self.capture.is_frame(item):
                 pending += [(cell, name) for name, cell in item.cells.items()]
+                pending.append((item.push, path))
             elif isinstance(item, CellType):
                 pending += self._save(item, path)
             elif (parts := take_apart(item)) is not None:

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 from autodiff.capture.expressions import FRAME, ExpressionRewriter, shape_of
 from autodiff.capture.liveness import Site, mangle
-from autodiff.capture.source import compile_definition, definition_of
+from autodiff.capture.source import Definition, compile_definition, definition_of
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_YIELDS = (ast.Yield, ast.YieldFrom)
 _ENDINGS = (ast.Return, ast.Break, ast.Continue, ast.Raise)
 
 
@@ -25,12 +26,16 @@ class Rewritten(NamedTuple):
     sites: list[Site]
 
 
-def rewrite(code: CodeType) -> Rewritten | None:
-    """`code` with hooks, or None if its source cannot be had."""
+def rewrite(code: CodeType, pushes: bool = False) -> Rewritten | None:
+    """`code` with hooks, or None if its source cannot be had.
+
+    With `pushes`, a generator becomes a function that hands each item to a hook, so that its loops
+    can be rolled. That gives None unless it has a loop, and only ever yields in a plain statement.
+    """
     tree = definition_of(code)
-    if tree is None:
+    if tree is None or (pushes and not _push_items(tree)):
         return None
-    rewriter = StatementRewriter(code)
+    rewriter = StatementRewriter(code, bool(code.co_flags & inspect.CO_GENERATOR) and not pushes)
     rewriter.locate(tree)
     if isinstance(tree, ast.Lambda):
         tree.body = rewriter.visit(tree.body)
@@ -40,17 +45,17 @@ def rewrite(code: CodeType) -> Rewritten | None:
 
 
 class StatementRewriter(ExpressionRewriter):
-    def __init__(self, code: CodeType) -> None:
+    def __init__(self, code: CodeType, yields: bool) -> None:
         names = {*code.co_varnames, *code.co_cellvars}
         super().__init__(code, {name for name in names if not name.startswith("@")})
-        self.outlines = False
+        self.yields, self.outlines = yields, False
         self.parts = 0
 
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
         statements = list(_own_statements(body))
         # A `yield` cannot move into another function, and a part cannot cancel an exception.
         self.outlines = (
-            not self.code.co_flags & inspect.CO_GENERATOR
+            not self.yields
             and any(isinstance(node, (ast.If, ast.For, ast.While)) for node in statements)
             and not any(_jumps(getattr(node, "finalbody", [])) for node in statements)
         )
@@ -134,6 +139,7 @@ class StatementRewriter(ExpressionRewriter):
         if isinstance(node, ast.For):
             bind = self.visit(self.make(ast.Assign, [node.target], _Plain(self.name("@item"))))
             hook, head = "for_loop", self.visit(node.iter)
+            self.sites[site].returns = _jumps(node.body, ast.Return)
             body, body_name = self.part(node.body, "@item", first=[bind])
             definitions = [body]
         elif isinstance(node, ast.While):
@@ -294,6 +300,10 @@ class StatementRewriter(ExpressionRewriter):
     def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> Any:
         return node
 
+    def visit__Push(self, node: _Push) -> Any:
+        hook = "push_all" if isinstance(node.source, ast.YieldFrom) else "push"
+        return self.hook(hook, node.source.value and self.visit(node.source.value))
+
     def visit__Plain(self, node: _Plain) -> Any:
         return node.expression
 
@@ -303,6 +313,30 @@ class _Plain(ast.expr):
 
     def __init__(self, expression: ast.expr) -> None:
         self.expression = expression
+
+
+class _Push(ast.expr):
+    """Stands for a `yield`. It is true if the consumer has left its loop."""
+
+    def __init__(self, source: ast.Yield | ast.YieldFrom) -> None:
+        self.source = source
+
+
+def _push_items(tree: Definition) -> bool:
+    if isinstance(tree, ast.Lambda):
+        return False
+    statements = list(_own_statements(tree.body))
+    plain = [n for n in statements if isinstance(n, ast.Expr) and isinstance(n.value, _YIELDS)]
+    if len(plain) != sum(isinstance(node, _YIELDS) for node in ast.walk(tree)):
+        return False
+    kinds = {type(node) for node in statements}
+    if kinds & {ast.Try, ast.TryStar, ast.With} or not kinds & {ast.For, ast.While}:
+        return False
+    for node in plain:
+        leave = ast.copy_location(ast.Return(None), node)
+        vars(node).update(test=_Push(vars(node).pop("value")), body=[leave], orelse=[])
+        node.__class__ = ast.If  # type: ignore[assignment]
+    return True
 
 
 def _copy(node: ast.expr) -> ast.expr:

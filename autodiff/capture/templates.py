@@ -139,7 +139,7 @@ class Template(Sealed):
         if isinstance(first, torch.Tensor):
             varies = varies or len(present) == 1
         elif isinstance(first, Number):
-            varies = varies or (not first.is_backed and len(present) == 1)
+            varies = varies or len(present) == 1
         elif alone and take_apart(first) is not None:
             varies = True
         if not varies:
@@ -226,11 +226,13 @@ class Template(Sealed):
         return f"a {type(item).__name__}{size}"
 
 
-def build_nodes(nodes: Sequence[Fixed | Compound | int], leaves: Sequence[Any]) -> list[Any]:
+def build_nodes(
+    nodes: Sequence[Fixed | Compound | int], leaves: Sequence[Any], make: Any = assemble
+) -> list[Any]:
     built: list[Any] = []
     for node in nodes:
         if isinstance(node, Compound):
-            built.append(assemble(node.form, [built[child] for child in node.children]))
+            built.append(make(node.form, [built[child] for child in node.children]))
         else:
             built.append(node.item if isinstance(node, Fixed) else leaves[node])
     return built

@@ -49,6 +49,10 @@ class Text(Record):
         return hash(self.concrete())
 
 
+UNSAID = Text(((Record(), -1, ""),))
+"""Text that was never worked out. Any use of it is refused."""
+
+
 def join(*pieces: str | Text) -> str | Text:
     if all(isinstance(piece, str) for piece in pieces):
         return "".join(pieces)  # type: ignore[arg-type]

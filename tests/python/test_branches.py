@@ -1,5 +1,7 @@
 """Conditions on tensors' values compile once, and serve both outcomes."""
 
+import time
+
 import pytest
 import torch
 
@@ -134,31 +136,41 @@ def test_raise_and_assert_give_the_users_error_after_earlier_effects():
     assert log == ["start", "end", "start", "start"]
 
 
-def test_arms_that_cannot_be_merged_are_compiled_apart(capsys):
-    def noisy(x):
-        if x.sum() > 0:
-            print("positive")
-        return x * 2
+def test_arms_that_cannot_be_merged_are_compiled_apart():
+    def reshaped(x):
+        model = torch.nn.Tanh() if x.sum() > 0 else torch.nn.ReLU()
+        return model(x)
 
-    compiled = autodiff.jit(noisy, strict=True)
+    compiled = autodiff.jit(reshaped, strict=True)
     for sign in (-1, 1, 1, -1):
-        assert compiled(sign * torch.ones(2)).tolist() == [2 * sign] * 2
-    assert capsys.readouterr().out == "positive\n" * 2
+        assert_like_eager(reshaped, [sign * torch.ones(2)], compiled=compiled)
     assert compiled.compilations == 2
 
 
-def test_arm_of_a_rolled_loop_that_cannot_compile_runs_eagerly_when_taken(capsys):
+def test_printing_in_a_rolled_loop(capsys):
     def noisy(xs):
-        for x in xs:
+        for t, x in enumerate(xs):
             if x > 0:
-                print("positive")
+                print(f"step {t}: {x.item():.1f}")
         return xs * 2
 
-    compiled = autodiff.jit(noisy)
+    compiled = autodiff.jit(noisy, strict=True)
+    compiled(-torch.ones(40))
+    compiled(torch.arange(40.0) - 37)
+    assert capsys.readouterr().out == "step 38: 1.0\nstep 39: 2.0\n"
+
+
+def test_arm_of_a_rolled_loop_that_cannot_compile_runs_eagerly_when_taken():
+    def timed(xs):
+        for x in xs:
+            if x > 0:
+                time.time()
+        return xs * 2
+
+    compiled = autodiff.jit(timed)
     compiled(-torch.ones(2))
-    with pytest.warns(UserWarning, match="print"):
+    with pytest.warns(UserWarning, match="`time`"):
         assert compiled(torch.ones(2)).tolist() == [2, 2]
-    assert capsys.readouterr().out == "positive\n" * 2
 
 
 @pytest.mark.parametrize("sign", [1, -1])

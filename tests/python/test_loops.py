@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -396,6 +397,42 @@ def generator_summed(xs, w):
     return sum((x * w).sum() for x in xs) / len(xs)
 
 
+@rolled
+def endless_generator_left_by_its_consumer(xs, w):
+    def halvings(h):
+        while True:
+            h = h * 0.5 + 0.01 * w
+            yield h
+
+    for h in halvings(xs.abs().sum(0) + 4):
+        if h.max() < 1:
+            break
+    return h
+
+
+@rolled
+def lazy_pipeline(xs, w):
+    scaled = (x * w for x in xs)
+    for a, b in zip(scaled, map(torch.sin, xs), strict=True):
+        w = w * 0.5 + a * b
+    return w
+
+
+@rolled
+def reduce_and_accumulate(xs, w):
+    states = list(itertools.accumulate(xs, lambda h, x: h.tanh() + x, initial=w))
+    return functools.reduce(lambda total, h: total * 0.5 + h, states)
+
+
+@rolled
+def pairs_and_products(xs, w):
+    for a, b in itertools.pairwise(xs):
+        w = w.tanh() + a * b
+    for t, k in itertools.product(range(len(xs)), range(3)):
+        w = w.sin() + xs[t, k]
+    return w
+
+
 @unrolled
 def attends_to_its_history(xs, w):
     ys = [w]
@@ -448,7 +485,7 @@ def shared_iterator(xs, w):
     return w
 
 
-@unrolled
+@rolled
 def generator_function(xs, w):
     def states(h):
         for x in xs:
