@@ -40,7 +40,8 @@ def register_op(
         raise ValueError(f"an op's name is a letter, then letters, digits or underscores: {name!r}")
     signature = _signature(name, eager)
     op = _declare(name, signature, eager, shape)
-    function = _differentiable(name, _opaque(op), gradient, list(signature.parameters))
+    parts = {"compute": _opaque(op), "formula": gradient, "parameters": tuple(signature.parameters)}
+    function: Any = type(name, (_Registered,), parts)
 
     @functools.wraps(eager)
     def call(*args: Any, **keywords: Any) -> Any:
@@ -107,26 +108,29 @@ def _opaque(op: Op) -> Callable[..., Any]:
     return opaque
 
 
-def _differentiable(
-    name: str, opaque: Callable[..., Any], gradient: Callable[..., Any], parameters: list[str]
-) -> Any:
-    def forward(ctx: Any, *args: Any) -> Any:
-        results = opaque(*args)
+class _Registered(torch.autograd.Function):
+    """Each op has a subclass, which sets these three. Capture reads it as any custom function."""
+
+    compute: Callable[..., Any]
+    formula: Callable[..., Any]
+    parameters: tuple[str, ...]
+
+    @classmethod
+    def forward(cls, ctx: Any, *args: Any) -> Any:
+        results = cls.compute(*args)
         ctx.others = {at: arg for at, arg in enumerate(args) if not torch.is_tensor(arg)}
         ctx.save_for_backward(*results, *filter(torch.is_tensor, args))
         return results if len(results) > 1 else results[0]
 
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        saved = iter(ctx.saved_tensors)
+    @classmethod
+    def backward(cls, ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        saved, names, others = iter(ctx.saved_tensors), cls.parameters, ctx.others
         results = tuple(next(saved) for _ in grads)
-        args = [
-            ctx.others[at] if at in ctx.others else next(saved) for at in range(len(parameters))
-        ]
+        args = [others[at] if at in others else next(saved) for at in range(len(names))]
         outputs = (grads, results) if len(grads) > 1 else (grads[0], results[0])
-        found = gradient(*outputs, *args)
-        if not isinstance(found, Mapping) or not found.keys() <= set(parameters):
-            raise TypeError(f"{name}: `gradient` must return a dict with keys among {parameters}")
-        return tuple(None if at in ctx.others else found.get(p) for at, p in enumerate(parameters))
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type(name, (torch.autograd.Function,), methods)
+        found = cls.formula(*outputs, *args)
+        if not isinstance(found, Mapping) or not found.keys() <= set(names):
+            raise TypeError(
+                f"{cls.__name__}: `gradient` must return a dict with keys among {list(names)}"
+            )
+        return tuple(None if at in others else found.get(name) for at, name in enumerate(names))

@@ -41,7 +41,7 @@ def test_values_and_gradients(wrap):
 
 def test_one_node_that_is_not_foreign():
     compiled, x = strictly(lambda x: softplus(x * x)), leaf(4)
-    kinds = [node.kind for node in compiled.graph_for(x).walk()]
+    kinds = [node.kind for node in compiled.gradient_for(x).f.walk()]
     assert kinds.count("custom::numpy_softplus") == 1
     report = compiled.explain(x)
     assert not report.foreign_ops and report.backward_kernels == 1
