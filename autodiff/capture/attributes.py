@@ -111,7 +111,9 @@ def class_member(capture: Capture, order: tuple[type, ...], name: str) -> Any:
     for owner in order:
         member = owner.__dict__.get(name, MISSING)
         trusted = not places.is_python_class(owner) or is_framework(owner.__module__)
-        if trusted and (member is MISSING or hasattr(type(member), "__get__")):
+        if owner in capture.own_classes:
+            pass
+        elif trusted and (member is MISSING or hasattr(type(member), "__get__")):
             if isinstance(member, types.FunctionType):
                 capture.outside.fix(member, name)
         else:
@@ -120,6 +122,12 @@ def class_member(capture: Capture, order: tuple[type, ...], name: str) -> Any:
         if member is not MISSING:
             return member
     return MISSING
+
+
+def _adopt(capture: Capture, part: Any, cls: type, name: str) -> None:
+    """What belongs to a class is as old as the class."""
+    if capture.own_classes.isdisjoint(cls.__mro__):
+        capture.outside.fix(part, name)
 
 
 def _is_data_descriptor(member: Any) -> bool:
@@ -138,19 +146,19 @@ def _bind(capture: Capture, member: Any, item: Any, cls: type, name: str) -> Any
     if getter is MISSING:
         return member
     if isinstance(member, (staticmethod, classmethod)):
-        outside.fix(member.__func__, name)
+        _adopt(capture, member.__func__, cls, name)
     elif isinstance(member, functools.cached_property) and item is not None:
-        outside.fix(member.func, name)
+        _adopt(capture, member.func, cls, name)
         value = capture.call(member.func, item)
         outside.write(outside.attributes_of(item), name, value)
         return value
     elif isinstance(getter, types.FunctionType):
-        outside.fix(member, name)
+        _adopt(capture, member, cls, name)
         return capture.call(getter, member, item, cls)
     elif item is None:
         pass
     elif isinstance(member, property) and member.fget is not None:
-        outside.fix(member.fget, name)
+        _adopt(capture, member.fget, cls, name)
         return capture.call(member.fget, item)
     elif member is places.slots_of(cls).get(name):
         value = outside.read(item, name, capture.in_user_code())
@@ -227,7 +235,7 @@ def default_store(capture: Capture, item: Any, name: str, value: Any = MISSING) 
     outside, cls = capture.outside, type(item)
     method, values = ("__delete__", ()) if value is MISSING else ("__set__", (value,))
     member = places.class_attribute(cls, name)
-    if isinstance(item, (type, types.ModuleType)):
+    if isinstance(item, (type, types.ModuleType)) and item not in capture.own_classes:
         outside.fix(item, item.__name__)
     if isinstance(item, type):
         outside.write(item, name, value)
@@ -238,10 +246,10 @@ def default_store(capture: Capture, item: Any, name: str, value: Any = MISSING) 
     elif _is_data_descriptor(member):
         setter = places.class_attribute(type(member), method)
         if isinstance(setter, types.FunctionType):
-            outside.fix(member, name)
+            _adopt(capture, member, cls, name)
             capture.call(setter, member, item, *values)
         elif isinstance(member, property) and (f := member.fset if values else member.fdel):
-            outside.fix(f, name)
+            _adopt(capture, f, cls, name)
             capture.call(f, item, *values)
         elif outside.owns(item):
             raise Unsupported(f"setting `{name}` of a {cls.__name__} cannot be replayed")

@@ -52,7 +52,7 @@ def call(capture: Capture, callee: Any, args: tuple[Any, ...], kwargs: dict[str,
         function, owner = callee.__func__, callee.__self__
         if capture.outside.owns(callee):
             function, owner = (capture.attribute(callee, n) for n in ("__func__", "__self__"))
-        elif not capture.outside.owns(function) and _is_member(function, owner):
+        elif not capture.outside.owns(function) and _is_member(capture, function, owner):
             capture.outside.fix(function, function.__name__)
         return call(capture, function, (owner, *args), kwargs)
     if cls in _NATIVE_METHODS and not isinstance(callee.__self__, (types.ModuleType, type)):
@@ -99,7 +99,9 @@ def _looks_at_arguments(callee: Any) -> bool:
     return not places.is_python_class(callee if isinstance(callee, type) else type(callee))
 
 
-def _is_member(function: Any, owner: Any) -> bool:
+def _is_member(capture: Capture, function: Any, owner: Any) -> bool:
+    if not capture.own_classes.isdisjoint(type(owner).__mro__):
+        return False
     name = getattr(function, "__name__", "")
     return places.class_attribute(type(owner), name) is function
 

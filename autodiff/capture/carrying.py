@@ -5,15 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from attrs import Factory, define
+from attrs import define
 
-from autodiff.capture import segments
+from autodiff.capture import places, segments
 from autodiff.capture.segments import Maybe, Pending, Segment
+from autodiff.capture.snapshots import Change
 from autodiff.capture.templates import Mismatch, Template
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 from autodiff.ir import ops
-from autodiff.ir.graph import Block, Value
+from autodiff.ir.builder import Builder
+from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Symbol
 from autodiff.ir.symbols import symbols_used
@@ -61,8 +63,10 @@ class Concatenation:
 
     dim: int
     in_front: bool
-    grown: Value | None = None
-    symbol: Symbol | None = None
+    requires_grad: bool
+    grown: Any = None
+    symbol: Any = None
+    depth: int = 0  # How many of the latest rows a step reads back.
 
     @staticmethod
     def find(capture: Capture, old: Any, new: Any) -> Concatenation | None:
@@ -73,25 +77,65 @@ class Concatenation:
             return None
         if before not in (node.inputs[0], node.inputs[-1]):
             return None
-        return Concatenation(node.attributes["dim"], node.inputs[0] is not before)
+        return Concatenation(
+            node.attributes["dim"], node.inputs[0] is not before, node.output.type.requires_grad
+        )
 
     def stand_in(self, capture: Capture, block: Block, initial: torch.Tensor) -> torch.Tensor:
         """The tensor so far. It is no parameter of the block: only the `cat` may use it."""
         kind = capture.tracer.type_of(initial)
-        self.symbol = Symbol("grown", low=1)
+        self.symbol = Symbol("grown", low=kind.sizes[self.dim])
         sizes = replace_at(kind.sizes, self.dim, self.symbol.size)
-        self.grown = Value(kind.with_sizes(sizes), None, block)
+        kind = kind.with_sizes(sizes).with_requires_grad(self.requires_grad)
+        self.grown = Value(kind, None, block)
         return capture.tracer.wrap(self.grown)
 
-    def take_piece(self, capture: Capture, block: Block, new: Any, path: str) -> Value:
+    def take_piece(
+        self, capture: Capture, block: Block, new: Any, path: str
+    ) -> tuple[Value, list[Value]]:
+        """Remove the `cat`. Returns what it added, and the next value of any rows to be carried."""
+        refusal = Unsupported(f"`{path}` grows in every step, and each step uses all of it")
         node = capture.tracer.value_of(new).node if isinstance(new, torch.Tensor) else None
-        if node is not None and node.op is ops.concat and not node.output.uses:
-            if node.inputs[-1 if self.in_front else 0] is self.grown and len(self.grown.uses) == 1:
-                pieces = [part for part in node.inputs if part is not self.grown]
-                node.erase()
-                if not any(self.symbol in symbols_used(other) for other in block.nodes):
-                    return ops.concat(*pieces, dim=self.dim)
-        raise Unsupported(f"`{path}` grows in every step, and each step uses all of it")
+        if node is None or node.op is not ops.concat or node.inputs.count(self.grown) != 1:
+            raise refusal
+        if node.inputs[-1 if self.in_front else 0] is not self.grown:
+            raise refusal
+        readers = [user for user in (*self.grown.users, *node.output.users) if user is not node]
+        offsets = [self._offset_of(reader) for reader in readers]
+        if None in offsets:
+            raise refusal
+        with Builder(node):
+            piece = ops.concat(
+                *[part for part in node.inputs if part is not self.grown], dim=self.dim
+            )
+            carried = self._carry_rows(block, node, piece, readers, offsets) if readers else []
+        node.erase()
+        if any(self.symbol in symbols_used(other) for other in block.nodes):
+            raise refusal
+        return piece, carried
+
+    def _offset_of(self, reader: Node) -> int | None:
+        """Where a read starts, counted from the end of the tensor so far."""
+        if self.in_front or reader.op not in (ops.select, ops.window) or reader.args[1] != self.dim:
+            return None
+        start = reader.args[2]
+        offset = None if isinstance(start, Value) else start - self.symbol.size
+        return offset if isinstance(offset, int) else None
+
+    def _carry_rows(
+        self, block: Block, cat: Node, piece: Value, readers: list[Node], offsets: Any
+    ) -> list[Value]:
+        self.depth = max(1, -min(offsets))
+        kind = cat.output.type
+        rows = block.add_parameter(kind.with_sizes(replace_at(kind.sizes, self.dim, self.depth)))
+        longer = ops.concat(rows, piece, dim=self.dim)
+        for reader, offset in zip(readers, offsets, strict=True):
+            reader.set_input(0, rows if reader.inputs[0] is self.grown else longer)
+            reader.set_input(2, block.graph.constant(self.depth + offset))
+        return [self.last_rows(longer)]
+
+    def last_rows(self, whole: Value) -> Value:
+        return ops.window(whole, self.dim, whole.sizes[self.dim] - self.depth, self.depth, 1)
 
     def finish(self, capture: Capture, initial: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
         run = Segment(None, [stack.flip(0) if self.in_front else stack])
@@ -109,15 +153,43 @@ class Growth:
     per_step: Any = 1  # None if it varies.
     depth: int = 0  # How many of the latest items a step reads back.
     offset: Any = None  # For a list made in advance: where the first step stores.
-    rest: list[Any] = Factory(list)  # For such a list: the items beyond the last step's.
+    rebound: Change | None = None  # For `items = items + [new]`: `holder` is then capture's own.
+
+    @staticmethod
+    def by_rebinding(change: Change) -> Growth | None:
+        old, new = change.old, change.new
+        if type(old) not in (list, tuple) or type(new) is not type(old) or len(new) <= len(old):
+            return None
+        for in_front in (False, True):
+            if _extension(old, new, in_front) is not None:
+                return Growth(list(old), change.path, in_front, rebound=change)
+        return None
 
     def begin_step(self, capture: Capture, index: Any, tail: Any) -> None:
         count = None if self.per_step is None else index * self.per_step
-        pending = Pending(count, list(tail), self.offset is not None)
+        pending = Pending(self.holder, count, list(tail), self.offset is not None)
         if self.in_front:
             self.holder.insert(0, pending)
         else:
             capture.outside.append(self.holder, [pending])
+
+    def publish(self, capture: Capture) -> Any:
+        """Give the rebound variable a copy of the list."""
+        if self.rebound is not None:
+            copy = type(self.rebound.old)(self.holder)
+            capture.outside.write(self.rebound.holder, self.rebound.key, copy)
+            return copy
+
+    def end_step(self, capture: Capture, published: Any) -> None:
+        """Turn the rebinding of the variable into additions to the list."""
+        if self.rebound is None:
+            return
+        new = places.get(self.rebound.holder, self.rebound.key)
+        is_intact = type(new) is type(published) and _extension(self.holder, published, False) == []
+        if not is_intact or _extension(published, new, self.in_front) is None:
+            raise Unsupported(f"`{self.path}` does not grow in the same way in every step")
+        self.holder[:] = new
+        capture.outside.write(self.rebound.holder, self.rebound.key, published)
 
     def last_items(self, capture: Capture) -> tuple[Any, ...]:
         items = self.holder if capture.outside.is_open(self.holder) else None
@@ -125,6 +197,14 @@ class Growth:
         if (segments.length(capture, items) >= self.depth) is not True:
             raise Mismatch(self.path, "too short to read back", "longer")
         return tuple(segments.item_at(capture, items, at) for at in range(-self.depth, 0))
+
+
+def _extension(old: Any, new: Any, in_front: bool) -> list[Any] | None:
+    """What `new` has beyond the very items of `old`."""
+    extra = len(new) - len(old)
+    kept, added = (new[extra:], new[:extra]) if in_front else (new[: len(old)], new[len(old) :])
+    same = extra >= 0 and all(a is b for a, b in zip(old, kept, strict=True))
+    return list(added) if same else None
 
 
 def count_added(capture: Capture, items: list[Any]) -> Any:

@@ -160,7 +160,7 @@ class _Sequence(_Container):
     def on_add(self, other: Any) -> Any:
         if self.base is deque or not isinstance(other, self.base):
             return NotImplemented
-        parts = [iteration.to_list(self.capture, side) for side in (self.container, other)]
+        parts = [self.capture.items(side) for side in (self.container, other)]
         return self.base(parts[0] + parts[1])
 
     def on_mul(self, count: Any) -> Any:

@@ -108,6 +108,8 @@ class Ending:
             return f"leaf{len(self.leaves) - 1}"
         if source := self._outside.source_of(item):
             return source.code
+        if any(item is cls or type(item) is cls for cls in self._capture.own_classes):
+            raise Unsupported("a class that the function defines outlives the call")
         if item is MISSING or is_atom(item) or _is_permanent(item):
             return self._constant(item)
         if isinstance(item, Text):

@@ -134,6 +134,16 @@ class ExpressionRewriter(ast.NodeTransformer):
             node.value = self.visit(node.value)
         return node
 
+    def visit_List(self, node: ast.List | ast.Tuple) -> Any:
+        for at, element in enumerate(node.elts):
+            if isinstance(element, ast.Starred) and isinstance(node.ctx, ast.Load):
+                element.value = self.hook("splice", self.visit(_as_list(element.value)))
+            else:
+                node.elts[at] = self.visit(element)
+        return node
+
+    visit_Tuple = visit_List
+
     def visit_Dict(self, node: ast.Dict) -> Any:
         for at, key in enumerate(node.keys):
             value = self.visit(node.values[at])

@@ -161,6 +161,19 @@ class Frame(Sealed):
         items = iteration.iterate(self.capture, iterable)
         return (self.unpack(item, shape) for item in items) if isinstance(shape, tuple) else items
 
+    def splice(self, iterable: Any) -> list[Any]:
+        """`*iterable` in a list or a tuple."""
+        is_sequence = type(iterable) in (list, tuple)
+        return (
+            self.capture.items(iterable)
+            if is_sequence
+            else iteration.to_list(self.capture, iterable)
+        )
+
+    def own_class(self, cls: type) -> type:
+        self.capture.own_classes.add(cls)
+        return cls
+
     def spread(self, callee: Any, iterable: Any, /, **kwargs: Any) -> Any:
         """`*iterable` as the only argument of a call."""
         columns = iteration.transposed(self.capture, iterable) if callee is zip else None

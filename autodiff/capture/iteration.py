@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 
 from autodiff.capture import places, recipes, segments
@@ -55,11 +56,29 @@ class Lazy(Sealed):
         self.cls, self._plain, self._ways = cls, plain, ways
         self._started: Iterator[Any] | None = None
 
+    def offer(self, **ways: Any) -> Lazy:
+        self._ways.update(ways)
+        return self
+
     def way(self, name: str) -> Any:
         return self._ways.get(name) if self._started is None else None
 
     def spend(self, is_exhausted: bool) -> None:
         self._started = iter(()) if is_exhausted else _spent()
+
+    def reserve(self) -> None:
+        """Another iterator has taken over its steps, so where it stands is no longer known."""
+        self.spend(is_exhausted=False)
+
+    def take_first(self) -> Any:
+        """`next(self)`, leaving the rest to be rolled if it can be."""
+        steps = (way := self.way("steps")) and way()
+        if not steps or (steps.length > 0) is not True:
+            return next(self)
+        rest = Steps(steps.length - 1, lambda index: steps.item(index + 1))
+        self._ways = {"steps": lambda: rest}
+        self._plain = lambda: map(rest.item, range(rest.length))
+        return steps.item(0)
 
     def _iterator(self) -> Iterator[Any]:
         if self._started is None:
@@ -123,8 +142,15 @@ def is_rollable(item: Any) -> bool:
     return isinstance(item, (range, Range, torch.Tensor, Lazy)) or has_runs(item)
 
 
+def is_number_array(item: Any) -> bool:
+    """Whether this is a NumPy vector whose items compute as Python's numbers do."""
+    return type(item) is np.ndarray and item.ndim == 1 and item.dtype in (np.float64, np.int64)
+
+
 def is_long_table(item: Any) -> bool:
     """Whether this looks like data for each step, rather than something for each layer."""
+    if is_number_array(item):
+        return len(item) >= _SHORTEST_SEQUENCE
     if type(item) not in (list, tuple) or len(item) < _SHORTEST_SEQUENCE:
         return False
     first = item[0]
@@ -153,6 +179,8 @@ def steps_of(capture: Capture, item: Any) -> Steps | None:
     if isinstance(item, Lazy):
         capture.advance(item)
         return (steps := item.way("steps")) and steps()
+    if is_number_array(item) and len(item) >= _SHORTEST_TABLE:
+        return Steps(len(item), lambda index: capture.item(item, index))
     if type(item) not in (list, tuple):
         return None
     items = capture.outside.items(item)
@@ -175,7 +203,9 @@ def table_item(capture: Capture, items: list[Any], index: Any) -> Any:
     if len(items) > 1 and not has_runs(items) and type(items[0]) is float:
         if all(type(item) is float for item in items):
             return torch.tensor(items, dtype=torch.float64, device="cpu")[index].item()
-    if has_runs(items) or len(items) >= _SHORTEST_TABLE:
+    trips = next((roller.trips for roller in reversed(capture.rolling) if roller), None)
+    one_step_each = isinstance(trips, int) and trips <= len(items) < _SHORTEST_TABLE
+    if has_runs(items) or not one_step_each:
         return segments.item_at(capture, items, index)
     return items[index]
 
@@ -263,12 +293,20 @@ def zip_(capture: Capture, *iterables: Any, strict: bool = False) -> Any:
         return zip(*[iterate(capture, item) for item in iterables], strict=strict)
 
     def steps() -> Steps | None:
-        parts = [steps_of(capture, item) for item in iterables]
+        if len({id(it) for it in iterables if isinstance(it, Lazy)}) < sum(
+            isinstance(it, Lazy) for it in iterables
+        ):
+            return None
+        endless = [isinstance(item, Lazy) and item.way("endless") for item in iterables]
+        parts = [way or steps_of(capture, it) for way, it in zip(endless, iterables, strict=True)]
         if any(part is None for part in parts):
             return None
         found: list[Any] = parts
-        count = found[0].length
-        for part in found[1:]:
+        finite = [part for part in found if part.length is not None]
+        if not finite or (strict and any(endless)):
+            return None
+        count = finite[0].length
+        for part in finite[1:]:
             if strict and capture.fails(part.length == count):
                 return None
             shorter = part.length < count
@@ -276,6 +314,9 @@ def zip_(capture: Capture, *iterables: Any, strict: bool = False) -> Any:
                 count = capture.apply(min, count, part.length)
             elif shorter:
                 count = part.length
+        for item in iterables:
+            if isinstance(item, Lazy):
+                item.reserve()
         return Steps(count, lambda index: tuple(part.item(index) for part in found))
 
     return Lazy(zip, plain, steps=steps) if any(map(is_rollable, iterables)) else plain()
@@ -302,6 +343,8 @@ def enumerate_(capture: Capture, iterable: Any, start: Any = 0) -> Any:
 
     def steps() -> Steps | None:
         inner = steps_of(capture, iterable)
+        if inner and isinstance(iterable, Lazy):
+            iterable.reserve()
         return inner and Steps(inner.length, lambda index: (start + index, inner.item(index)))
 
     return Lazy(enumerate, plain, steps=steps) if is_rollable(iterable) else plain()
@@ -314,6 +357,8 @@ def mapped(capture: Capture, cls: type, function: Callable[[Any], Any], iterable
 
     def steps() -> Steps | None:
         inner = steps_of(capture, iterable)
+        if inner and isinstance(iterable, Lazy):
+            iterable.reserve()
         return inner and Steps(inner.length, lambda index: function(inner.item(index)))
 
     return Lazy(cls, lambda: map(function, iterate(capture, iterable)), steps=steps)

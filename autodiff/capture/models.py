@@ -28,6 +28,7 @@ from autodiff.capture import (
     recipes,
     segments,
 )
+from autodiff.capture.iteration import Lazy
 from autodiff.capture.places import MISSING
 from autodiff.capture.segments import Segment, has_runs
 from autodiff.capture.structure import assemble, is_atom
@@ -225,13 +226,20 @@ def _print(capture: Capture, *args: Any, **kwargs: Any) -> None:
 
 @models(iter)
 def _iter(capture: Capture, item: Any, *sentinel: Any) -> Any:
-    return NotImplemented if sentinel else iteration.iterate(capture, item)
+    if sentinel:
+        return NotImplemented
+    if iteration.is_rollable(item) and not isinstance(item, Lazy):
+        return iteration.mapped(capture, types.GeneratorType, lambda element: element, item)
+    return iteration.iterate(capture, item)
 
 
 @models(next)
 def _next(capture: Capture, iterator: Any, *default: Any) -> Any:
     if not hasattr(type(iterator), "__next__"):
         return next(iterator)
+    if isinstance(iterator, Lazy) and not default:
+        capture.advance(iterator)
+        return iterator.take_first()
     return next(iteration.iterate(capture, iterator), *default)
 
 
@@ -292,7 +300,14 @@ def _product(capture: Capture, *factors: Any, **options: Any) -> Any:
 
 
 models(itertools.accumulate)(lambda capture, *a, **k: capture.call(recipes.accumulate, *a, **k))
-models(itertools.count)(lambda capture, *a, **k: capture.call(recipes.count, *a, **k))
+
+
+@models(itertools.count)
+def _count(capture: Capture, start: Any = 0, step: Any = 1) -> Any:
+    counter = capture.call(recipes.count, start, step)
+    if isinstance(counter, Lazy) and all(capture.visible_type(n) is int for n in (start, step)):
+        counter.offer(endless=iteration.Steps(None, lambda index: start + index * step))
+    return counter
 
 
 @models(functools.reduce)
@@ -393,6 +408,28 @@ def _joining(join: Model) -> Model:
 
 models(torch.stack)(_joining(segments.stack))
 models(torch.cat, torch.concat, torch.concatenate)(_joining(segments.concatenate))
+
+
+def _stack_rows(capture: Capture, items: Any) -> Any:
+    rank = segments.item_at(capture, items, 0).dim()
+    return (
+        NotImplemented
+        if rank == 0
+        else (segments.stack if rank == 1 else segments.concatenate)(capture, items)
+    )
+
+
+def _stack_columns(capture: Capture, items: Any) -> Any:
+    rank = segments.item_at(capture, items, 0).dim()
+    return (
+        segments.stack(capture, items)
+        if rank == 0
+        else segments.concatenate(capture, items, min(rank - 1, 1))
+    )
+
+
+models(torch.vstack, torch.row_stack)(_joining(_stack_rows))
+models(torch.hstack)(_joining(_stack_columns))
 
 
 @models(torch.split, torch.Tensor.split)

@@ -93,7 +93,7 @@ def call_native(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]
         return callee(*args, **kwargs)
     if isinstance(owner, _LOCKS):
         return callee(*args, **kwargs)
-    if owner is not None and owner in (sys.stdout, sys.stderr) and name in ("write", "flush"):
+    if (owner is sys.stdout or owner is sys.stderr) and name in ("write", "flush"):
         return capture.replay(getattr(owner, name), args[1:], kwargs)
     module = _module_of(callee, owner)
     if name in _IMPURE_NAMES or module not in (*_PURE_MODULES, "torch"):

@@ -29,7 +29,7 @@ from autodiff.capture.copies import Aliased
 from autodiff.capture.jumps import Jump
 from autodiff.capture.places import MISSING
 from autodiff.capture.segments import Growing
-from autodiff.capture.snapshots import Changes, Snapshot
+from autodiff.capture.snapshots import Change, Changes, Snapshot
 from autodiff.capture.structure import is_same
 from autodiff.capture.templates import ANY, Mismatch, Template
 from autodiff.capture.tensors.host import Unsupported
@@ -107,7 +107,7 @@ class Roller:
                     with Builder(self.block, location), capture.inside(self):
                         settled = self._trial(watched)
                 except Growing as found:
-                    if not self.before.existed(found.items):
+                    if not self._outlives_trial(found.items):
                         raise
                     self._expect(found)
                 finally:
@@ -123,7 +123,12 @@ class Roller:
         return self._finish(location)
 
     def _roots(self) -> list[Any]:
-        return [self.variables.part, self.step, self.own]
+        return [
+            self.variables.part,
+            self.step,
+            self.own,
+            *[g.holder for g in self.growths.values()],
+        ]
 
     def _expect(self, found: Growing) -> None:
         holder = found.items
@@ -148,11 +153,13 @@ class Roller:
                 raise Unsupported("a step changes the grad or autocast mode")
             if not jumps.may_go_on(ending):
                 raise Once("its first step always leaves it")
+            for growth, published in zip(self.growths.values(), self.published, strict=True):
+                growth.end_step(capture, published)
             self._record_own(ending)
             changes = self.inside.changes()
         if not self.is_needed and not self._works_on_tensors(changes):
             raise Plain("it does no work on tensors")
-        settled = self._learn_places(changes) & self._learn_lists(changes) & self._learn_storages()
+        settled = self._learn_lists(changes) & self._learn_places(changes) & self._learn_storages()
         if not settled or not self.template.is_like(after := self._unify()):
             return False
         self._find_count(ending)
@@ -177,6 +184,7 @@ class Roller:
         """Put a stand-in in every place that is known to change."""
         capture, tracer, block = self.capture, self.tracer, self.block
         for growth in self.growths.values():
+            self._reset(growth)
             self._cut_to_offset(growth)
             key = id(self.own), id(growth.holder)
             if growth.depth and key not in self.carried:
@@ -201,6 +209,11 @@ class Roller:
             tracer.set_stored(storage, block.add_parameter(kind))
         for key, growth in self.growths.items():
             growth.begin_step(capture, self.index, self.own.get(key, ()))
+        self.published = [growth.publish(capture) for growth in self.growths.values()]
+
+    def _reset(self, growth: Growth) -> None:
+        if growth.rebound is not None:
+            growth.holder[:] = growth.rebound.old
 
     def _outside_body(self, function: Callable[[Capture], Any]) -> Any:
         outer = builder().outer
@@ -217,7 +230,7 @@ class Roller:
 
         def cut(capture: Capture) -> None:
             capture.outside.open(growth.holder)
-            growth.holder[:], growth.rest = segments.cut_out(
+            growth.holder[:], _ = segments.cut_out(
                 capture, growth.holder, growth.offset, growth.offset + self.trips
             )
 
@@ -260,6 +273,9 @@ class Roller:
             if name is not None and name not in self.variables.site.read_after_loop:
                 self.dead[id(holder)] = holder
                 continue
+            if (growth := self._as_growth(change)) is not None:
+                self.growths[id(growth.holder)], known = growth, False
+                continue
             if type(change.old) is type(change.new) is bool and not self.has_peeled:
                 raise Mismatch(change.path, str(change.old), str(change.new))  # A first-step flag.
             entry = Carried(holder, change.key, change.path, [change.old, change.new])
@@ -269,8 +285,13 @@ class Roller:
             self.carried[key], known = entry, False
         return known
 
+    def _as_growth(self, change: Change) -> Growth | None:
+        if change.holder is self.own or self.outside.owns(change.old):
+            return None
+        return Growth.by_rebinding(change)
+
     def _outlives_trial(self, holder: Any) -> bool:
-        return self.before.existed(holder)
+        return self.before.existed(holder) or id(holder) in self.growths
 
     def _learn_lists(self, changes: Changes) -> bool:
         known = True
@@ -405,8 +426,9 @@ class Roller:
             block.end.add_input(value)
         for entry in self.carried.values():
             if entry.joined is not None:
-                piece = entry.joined.take_piece(capture, block, entry.samples[-1], entry.path)
+                piece, tail = entry.joined.take_piece(capture, block, entry.samples[-1], entry.path)
                 self.stacked.append(piece)
+                results += tail
         block.set_results(results)
 
     # After the loop.
@@ -423,6 +445,9 @@ class Roller:
             for slot in slots
         ]
         initials += [storage.read() for storage in self.storages]
+        for entry in self.carried.values():
+            if entry.joined is not None and entry.joined.depth:
+                initials.append(entry.joined.last_rows(tracer.value_of(entry.samples[0])))
         types = [parameter.type for parameter in self.block.parameters[1:]]
         inputs = [self.limit, tracer.value_of(enters), *initials]
         loop = Loop(builder().insert(ops.loop, inputs, types, [self.block]))
@@ -441,7 +466,7 @@ class Roller:
 
     def _hand_on(self, finals: list[Value], stacks: list[torch.Tensor]) -> None:
         capture, tracer, template = self.capture, self.tracer, self.template
-        for storage, value in zip(self.storages, finals[len(template.slots) :], strict=True):
+        for storage, value in zip(self.storages, finals[len(template.slots) :], strict=False):
             tracer.set_stored(storage, value)
         leaves = [
             self._final(slot, value) for slot, value in zip(template.slots, finals, strict=False)
@@ -482,6 +507,7 @@ class Roller:
         return self.tracer.wrap(value, like=like(last, slot.type))
 
     def _extend(self, growth: Growth, run: Any) -> None:
+        self._reset(growth)
         if growth.in_front:
             self.outside.open(growth.holder)
             growth.holder.insert(0, run)
@@ -492,3 +518,4 @@ class Roller:
             end = growth.offset + self.trips
             before, after = segments.cut_out(self.capture, growth.holder, growth.offset, end)
             growth.holder[:] = [*before, run, *after]
+        growth.publish(self.capture)

@@ -79,8 +79,8 @@ class Pending(Sealed):
     With `fills`, the list was made in advance, and really goes on beyond what is in it now.
     """
 
-    def __init__(self, added: Any, tail: list[Any], fills: bool) -> None:
-        self.added, self.tail, self.fills = added, tail, fills
+    def __init__(self, holder: list[Any], added: Any, tail: list[Any], fills: bool) -> None:
+        self.holder, self.added, self.tail, self.fills = holder, added, tail, fills
 
     def count(self, capture: Capture) -> Any:
         if self.added is None or self.fills:
@@ -275,7 +275,7 @@ def _read_back(capture: Capture, items: Any, index: Any) -> Any:
         return after[-depth]
     depth -= len(after)
     if depth > len(pending.tail):
-        raise Growing(items, depth)
+        raise Growing(pending.holder, depth)
     return pending.tail[-depth]
 
 

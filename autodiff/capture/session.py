@@ -71,6 +71,7 @@ class Capture(Sealed):
         self.draws: list[tuple[Source, str]] = []
         self.stands_for: dict[int, tuple[Any, torch.Tensor]] = {}
         self.context_depths: Counter[Any] = Counter()  # Of each `ContextVar`: sets less resets.
+        self.own_classes: set[type] = set()  # Those that the function defines.
         self.raiser: types.FrameType | None = None  # The frame that last began a `raise`.
 
     # The tracer's host.
@@ -247,6 +248,9 @@ class Capture(Sealed):
 
     def modes(self) -> tuple[Any, ...]:
         return Ambient.now(), self.context_depths.total()
+
+    def item(self, owner: Any, key: Any) -> Any:
+        return operators.get_item(self, owner, key)
 
     def truth(self, item: Any) -> Any:
         return operators.truth(self, item)

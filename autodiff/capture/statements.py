@@ -295,7 +295,13 @@ class StatementRewriter(ExpressionRewriter):
         return self.hook("callback", self.visit(node))
 
     def visit_ClassDef(self, node: ast.ClassDef) -> Any:
-        return self.make(ast.Expr, self.hook("refuse", "a class is defined inside the function"))
+        plain = all(isinstance(item, (ast.FunctionDef, ast.Pass, ast.Expr)) for item in node.body)
+        if not plain or node.keywords or mangle(node.name, self.owner) not in self.local_names:
+            return self.make(ast.Expr, self.hook("refuse", "it defines a class with attributes"))
+        node.bases = [self.visit(base) for base in node.bases]
+        marker = self.make(ast.Attribute, self.name(FRAME), "own_class", ast.Load())
+        node.decorator_list = [*map(self._decorator, node.decorator_list), marker]
+        return node
 
     def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> Any:
         return node

@@ -142,6 +142,8 @@ class Template(Sealed):
             varies = varies or len(present) == 1
         elif alone and take_apart(first) is not None:
             varies = True
+        if isinstance(first, Sealed) and len(present) == 1 and not isinstance(first, Template):
+            raise Mismatch(path, "an unfinished list or iterator", "something else")
         if not varies:
             return Fixed(first)
         if (kind := self._leaf_type(first)) is not None:
