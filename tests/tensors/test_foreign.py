@@ -50,6 +50,10 @@ def python_result(x):
     return x * 2 if torch.equal(x, x.abs()) else x * 3
 
 
+def size_from_a_float(x):
+    return torch.arange(0, (x.abs().sum() * 3).ceil().item(), dtype=x.dtype) * 2
+
+
 def no_tensor_arguments(x):
     return x * torch.kaiser_window(x.size(1), dtype=x.dtype)
 
@@ -63,6 +67,7 @@ def no_tensor_arguments(x):
     writes_in_place,
     strided_view_follows_its_base,
     python_result,
+    size_from_a_float,
     no_tensor_arguments,
 )
 def test_results_and_gradients_are_torchs(function):

@@ -104,6 +104,12 @@ def nested_grad_modes(x, w):
     return a, b
 
 
+def data_is_replaced(x, w):
+    t = x + w
+    t.data = t.data.round()
+    return t * w
+
+
 def hook_before_use(x, w):
     t = x * w
     t.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
@@ -155,6 +161,7 @@ def functional_gradient(x, w):
     returns_its_argument,
     function_under_no_grad,
     nested_grad_modes,
+    data_is_replaced,
     hook_before_use,
     hook_after_use,
     gradient_penalty,

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import autodiff
 from autodiff.api.backend import backend
 from tests.tensors.observe import data, leaf
+from tests.tensors.test_tape import surrogate_gradient
 
 
 def energy(x):
@@ -110,3 +111,15 @@ def test_backend(dynamic):
             for f in (compiled, model)
         )
         assert_close(found, expected)
+
+
+def test_backend_keeps_a_custom_backward():
+    x, w = leaf(2, 3), leaf(3)
+    compiled = torch.compile(surrogate_gradient, backend=backend, options={"strict": True})
+    assert_close(*(torch.autograd.grad(f(x, w).sum(), w) for f in (compiled, surrogate_gradient)))
+
+
+def test_backend_leaves_transforms_to_torch():
+    x, function = leaf(3), torch.func.grad(energy)
+    with pytest.warns(UserWarning, match="torch.func"):
+        assert_close(torch.compile(function, backend=backend)(x), function(x))

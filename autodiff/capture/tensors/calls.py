@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
-from autodiff.capture.tensors import autocast, foreign
+from autodiff.capture.tensors import foreign
 from autodiff.capture.tensors.ambient import default_device
 from autodiff.capture.tensors.arguments import fill, leaves_of, map_leaves, name_of
 from autodiff.capture.tensors.handlers import HANDLERS, handles
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.layouts import Order, channels_order, format_order, pointwise_order
-from autodiff.capture.tensors.memory import View, allocate, check_overlap, own_value, stop_gradient
+from autodiff.capture.tensors.memory import View, allocate, check_overlap, own_value
 from autodiff.capture.tensors.numbers import Number
+from autodiff.capture.tensors.operands import as_source, operand, operands
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.views import layout_after, steps_between
 from autodiff.ir import ops
@@ -84,33 +85,12 @@ def dispatch(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[
     return foreign.call(tracer, function, args, kwargs)
 
 
-def operand(tracer: Tracer, item: Any) -> Any:
-    """One leaf of a call's arguments, as a decomposition takes it."""
-    if isinstance(item, torch.Tensor):
-        value = tracer.view_of(item).read()
-        return value if torch.is_grad_enabled() else stop_gradient(value)
-    if isinstance(item, Number):
-        return tracer.numbers.argument(item)
-    if hasattr(type(item), "__array__"):
-        if item.ndim:
-            return operand(tracer, HANDLERS[torch.tensor](tracer, item, device="cpu"))
-        return item.item()
-    return item
-
-
-def operands(tracer: Tracer, name: str, leaves: list[Any]) -> list[Any]:
-    converted = [operand(tracer, leaf) for leaf in leaves]
-    if torch._C._is_any_autocast_enabled():
-        return autocast.cast_arguments(name, converted)
-    return converted
-
-
 def _plain(item: Any) -> Any:
     return item.specialize() if isinstance(item, Number) else item
 
 
 def _makes_tensors(function: Any, name: str) -> bool:
-    if name in ("promote_types", "can_cast"):
+    if isinstance(function, type) or name in ("promote_types", "can_cast"):
         return False
     is_operator = isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
     return is_operator or name.startswith("sparse_") or hasattr(torch.ops.aten, name)
@@ -243,14 +223,6 @@ def _order(layout: Any, result: Value, views: list[View], wanted: Any) -> Order 
 
 
 # Views.
-
-
-def as_source(view: View) -> View:
-    if torch.is_grad_enabled() or not view.type.requires_grad:
-        return view
-    untaped = view.detached()
-    untaped.storage.untaped_view = True
-    return untaped
 
 
 def _wrap_views(entry: Decomposition, sources: list[View], result: Any) -> Any:

@@ -17,6 +17,7 @@ from autodiff.capture.tensors.host import Source, Unsupported
 from autodiff.capture.tensors.layouts import channels_order, format_order
 from autodiff.capture.tensors.memory import allocate, check_overlap, stop_gradient
 from autodiff.capture.tensors.numbers import Number
+from autodiff.capture.tensors.operands import operand
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.ir import ops
 from autodiff.ir.builder import builder
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 @handles("Tensor.clone", "clone")
 def clone(tracer: Tracer, input: torch.Tensor, *, memory_format: Any = None) -> Proxy:
     order = calls.preserved_order(tracer.view_of(input), memory_format)
-    return Proxy.of(allocate(ops.clone(calls.operand(tracer, input)), order))
+    return Proxy.of(allocate(ops.clone(operand(tracer, input)), order))
 
 
 @handles("Tensor.contiguous")
@@ -53,7 +54,7 @@ def copy_(tracer: Tracer, x: torch.Tensor, other: Any, non_blocking: bool = Fals
     if not isinstance(other, torch.Tensor):
         return calls.dispatch(tracer, torch.Tensor.fill_, (x, other), {})
     check_overlap(view, [tracer.view_of(other)])
-    kind, source = view.type, calls.operand(tracer, other)
+    kind, source = view.type, operand(tracer, other)
     if source.dtype != kind.dtype and (source.dtype.is_complex or kind.dtype.is_complex):
         return NotImplemented
     new = convert(source, kind.dtype, kind.device)
@@ -71,7 +72,7 @@ def set_item(tracer: Tracer, x: torch.Tensor, index: Any, value: Any) -> Any:
         return None  # The last step of `x[index] += y`, which has already written through.
     if view.type.dtype.is_complex:
         return NotImplemented
-    operands = map_leaves(functools.partial(calls.operand, tracer), (x, index, value))
+    operands = map_leaves(functools.partial(operand, tracer), (x, index, value))
     new = subscripts.assign(*operands)
     if new is NotImplemented:
         return new
@@ -87,7 +88,7 @@ def set_item(tracer: Tracer, x: torch.Tensor, index: Any, value: Any) -> Any:
 
 def _keep_statistics(function: Any, normalize: Callable[..., Any]) -> None:
     def handler(tracer: Tracer, *args: Any, **kwargs: Any) -> Proxy:
-        operands, named = map_leaves(functools.partial(calls.operand, tracer), (args, kwargs))
+        operands, named = map_leaves(functools.partial(operand, tracer), (args, kwargs))
         result, *statistics = normalize(*operands, **named)
         names = "input", "running_mean", "running_var"
         given = dict(zip(names, args, strict=False)) | kwargs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from autodiff.capture.tensors.memory import Storage, View, allocate, stop_gradie
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.pinning import pin
 from autodiff.capture.tensors.proxy import Proxy
-from autodiff.capture.tensors.tape import call_pure, during_backward, first_that_captures
+from autodiff.capture.tensors.tape import during_backward, first_that_captures
 from autodiff.ir import ops
 from autodiff.ir.builder import build_block, builder
 from autodiff.ir.graph import Block, Value
@@ -65,6 +66,7 @@ class Context:
         self.saved_tensors: tuple[Any, ...] = ()
         self.dirty_tensors: tuple[Any, ...] = ()
         self.non_differentiable: tuple[Any, ...] = ()
+        self.materializes_grads = True
 
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors
@@ -79,7 +81,7 @@ class Context:
         """Forward mode runs eagerly, so nothing is kept for it."""
 
     def set_materialize_grads(self, value: bool) -> None:
-        """A gradient that is undefined is always given as zeros."""
+        self.materializes_grads = value
 
     @staticmethod
     def holding(attributes: dict[str, Any]) -> Context:
@@ -110,6 +112,8 @@ class _Application:
         self.taped = [tracer.view_of(arg).read() for arg in self._wanted(args)]
         self.outputs: list[torch.Tensor] = []  # Those that are differentiable.
         self.results: tuple[Any, ...] = ()
+        # `torch.compile` makes these to run its graphs, which read no Python state.
+        self.is_generated = cls.__module__.startswith("torch._functorch")
         overrides_vjp = cls.vjp is not torch.autograd.Function.vjp
         self.backward = cls.vjp if overrides_vjp else cls.backward
 
@@ -117,12 +121,12 @@ class _Application:
         return [item for item, needed in zip(items, self.needs, strict=False) if needed]
 
     def _forward(self) -> Any:
-        host, cls = self.tracer.host, self.cls
+        call, cls = operator.call if self.is_generated else self.tracer.host.call, self.cls
         with torch.no_grad(), self.tracer.resumed():
             if not _is_setup_context_defined(cls.setup_context):
-                return host.call(cls.forward, self.context, *self.args)
-            result = host.call(cls.forward, *self.args)
-            host.call(cls.setup_context, self.context, self.args, result)
+                return call(cls.forward, self.context, *self.args)
+            result = call(cls.forward, *self.args)
+            call(cls.setup_context, self.context, self.args, result)
             return result
 
     def capture(self) -> Any:
@@ -158,6 +162,8 @@ class _Application:
         return finished if isinstance(result, tuple) else finished[0]
 
     def _derivative(self, types: list[TensorType]) -> Block:
+        if len(types) > 1 and not self.context.materializes_grads:
+            raise Unsupported(f"{self.cls.__name__} asks for None as an unused output's gradient")
         taped = not _is_once_differentiable(self.backward)
         parameters = [kind.with_requires_grad(taped) for kind in types] + types
         if self.tracer.backward_depth >= _DEEPEST_BACKWARD:
@@ -193,7 +199,9 @@ class _Application:
         context = Context.holding({**vars(self.context), "saved_tensors": tuple(saved)})
         with during_backward(tracer):
             gradients = [g and Proxy.of(allocate(g)) for g in self._gradients(parameters)]
-            returned = _as_tuple(call_pure(tracer, self.backward, context, *gradients))
+            call = operator.call if self.is_generated else tracer.host.call_pure
+            with tracer.resumed():
+                returned = _as_tuple(call(self.backward, context, *gradients))
             if len(returned) < len(self.args) or any(
                 gradient is not None and not isinstance(arg, torch.Tensor)
                 for gradient, arg in zip(

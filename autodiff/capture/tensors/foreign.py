@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture.tensors import calls, probes
+from autodiff.capture.tensors import probes
 from autodiff.capture.tensors.arguments import fill, leaves_of, name_of
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.layouts import Layout, estimate
 from autodiff.capture.tensors.memory import View, allocate, stop_gradient
+from autodiff.capture.tensors.operands import as_source, operands
 from autodiff.capture.tensors.pinning import pin
 from autodiff.capture.tensors.probes import FILLINGS, Probe, Specimen, evaluate
 from autodiff.capture.tensors.proxy import Proxy
@@ -23,7 +24,7 @@ from autodiff.ir.draws import fresh_key
 from autodiff.ir.graph import Value
 from autodiff.ir.sizes import Expr, Size, Symbol, symbols_of
 from autodiff.ir.types import BOOL, CPU, TensorType, Type, type_of
-from autodiff.passes.decompose.casts import resolve_device as resolve_device
+from autodiff.passes.decompose.casts import resolve_device
 
 if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
@@ -43,7 +44,7 @@ class _ForeignCall:
     def __init__(self, tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.tracer, self.name = tracer, name_of(function)
         given = leaves_of((args, kwargs))
-        leaves = calls.operands(tracer, self.name, given)
+        leaves = operands(tracer, self.name, given)
         slots = tuple(at for at, leaf in enumerate(leaves) if isinstance(leaf, (Value, Expr)))
         constants = [None if at in slots else leaf for at, leaf in enumerate(leaves)]
         self.call = BoundCall(function, fill((args, kwargs), constants), slots)
@@ -89,11 +90,10 @@ class _ForeignCall:
                 return probes.make_tensor(self.specimens[at], values, filling)
             if isinstance(item, Expr):
                 return evaluate(item, values)
-            if self.given[at].is_backed:
-                return self.given[at].present
-            return self.given[at].python_type(
-                1.5 if filling == "varied" else 2 - (filling == "zeros")
-            )
+            number, turn = self.given[at], FILLINGS.index(filling) if filling in FILLINGS else 0
+            if number.is_backed:
+                return number.present * (1 + turn / 2)
+            return number.python_type((2, 1, 0, 5)[turn])
 
         def stand_in(leaf: Any) -> Any:
             return torch.Generator() if isinstance(leaf, torch.Generator) else leaf
@@ -111,7 +111,7 @@ class _ForeignCall:
         elements = sum(estimate(specimen.kind.numel) for specimen in self.specimens.values())
         builtin = getattr(self.call.function, "namespace", "aten") == "aten"
         cheap = builtin and elements < _SMALL and (self.specimens or self.device == CPU)
-        varies = any(isinstance(x, Value) and x.type == type_of(0) for x in self.inputs)
+        varies = any(isinstance(x, Value) and not _is_tensor(x) for x in self.inputs)
         found: dict[str, Probe] = {}
         errors = []
         for filling in (*FILLINGS, "meta") if cheap else ("meta", *FILLINGS):
@@ -208,6 +208,8 @@ class _ForeignCall:
         filling, runs = self._first_probes()
         probe = runs[0]
         types = self._output_types(filling, runs)
+        if probe.result is NotImplemented:
+            return NotImplemented
         if not any(types):
             raise Unsupported(f"{self.name} is called for an effect that capture cannot see")
         count = len(leaves_of(probe.result))
@@ -255,7 +257,7 @@ class _ForeignCall:
         if len(self.specimens) > 1 or any(isinstance(x, Value) for x in self.inputs[1:]):
             raise Unsupported(f"{self.name} makes a view that depends on data")
         self._specialize()
-        base = calls.as_source(self.tracer.view_of(self.given[source]))
+        base = as_source(self.tracer.view_of(self.given[source]))
         if "strided" in self.name:
             offset_given = len(self.call.tree[0]) > 3 or "storage_offset" in self.call.tree[1]
             whole = base.layout.is_dense(facts()) and not self.tracer.is_view(self.given[source])

@@ -11,7 +11,14 @@ import torch
 from autodiff.capture.tensors import calls
 from autodiff.capture.tensors.handlers import handles
 from autodiff.capture.tensors.host import Source, Unsupported
-from autodiff.capture.tensors.memory import allocate, earlier_self, own_value, stop_gradient
+from autodiff.capture.tensors.memory import (
+    Storage,
+    allocate,
+    earlier_self,
+    keep_history,
+    own_value,
+    stop_gradient,
+)
 from autodiff.capture.tensors.pinning import pin
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.gradients.sweep import backpropagate
@@ -35,6 +42,17 @@ def data(tracer: Tracer, x: torch.Tensor) -> Proxy:
     view = tracer.view_of(x).detached()
     view.storage.has_own_version = True
     return Proxy.of(view)
+
+
+@handles("Tensor.data.__set__")
+def set_data(tracer: Tracer, x: torch.Tensor, contents: torch.Tensor) -> None:
+    """`x` keeps its history and takes other memory, which earlier ops' gradients would read too."""
+    old, new = tracer.view_of(x).read(), tracer.view_of(contents)
+    alike = old.type.with_requires_grad(False) == new.type.with_requires_grad(False)
+    if not alike or tracer.is_view(x) or any(user.op is not ops.detach for user in old.users):
+        raise Unsupported("`.data` is assigned to a tensor that is in use, or changes its type")
+    value = keep_history(old, stop_gradient(new.read()))
+    calls.rebind(x, Storage(value, value.type, new.layout, origin=new).whole, ".data")
 
 
 @handles("Tensor.detach_", "detach_")
@@ -235,11 +253,6 @@ def during_backward(tracer: Tracer) -> Iterator[None]:
         tracer.backward_depth -= 1
 
 
-def call_pure(tracer: Tracer, function: Callable[..., Any], *args: Any) -> Any:
-    with tracer.resumed():
-        return tracer.host.call_pure(function, *args)
-
-
 class _Hook:
     """A hook with side effects, as the function of a `prim::PythonCall`."""
 
@@ -274,7 +287,8 @@ def register_hook(tracer: Tracer, x: torch.Tensor, hook: Callable[..., Any]) -> 
     def captured(gradient: Value, _: Value) -> list[Value]:
         with during_backward(tracer):
             given = Proxy.of(allocate(gradient))
-            replacement = call_pure(tracer, hook, given)
+            with tracer.resumed():
+                replacement = tracer.host.call_pure(hook, given)
             result = tracer.view_of(given if replacement is None else replacement).read()
         if result.dtype != value.dtype or not facts().proves_equal(result.sizes, value.sizes):
             raise Unsupported("a hook changes the type of its gradient")

@@ -44,6 +44,8 @@ class _Interceptor(TorchFunctionMode):
         self.tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            raise Unsupported("it uses a transform of torch.func that cannot be captured")
         with self.tracer.working():
             return calls.dispatch(self.tracer, func, args, kwargs or {})
 

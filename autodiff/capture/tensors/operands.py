@@ -1,0 +1,45 @@
+"""A call's arguments, as the IR takes them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autodiff.capture.tensors import autocast
+from autodiff.capture.tensors.handlers import HANDLERS
+from autodiff.capture.tensors.memory import View, stop_gradient
+from autodiff.capture.tensors.numbers import Number
+
+if TYPE_CHECKING:
+    from autodiff.capture.tensors.tracer import Tracer
+
+
+def operand(tracer: Tracer, item: Any) -> Any:
+    """One leaf of a call's arguments, as a decomposition takes it."""
+    if isinstance(item, torch.Tensor):
+        value = tracer.view_of(item).read()
+        return value if torch.is_grad_enabled() else stop_gradient(value)
+    if isinstance(item, Number):
+        return tracer.numbers.argument(item)
+    if hasattr(type(item), "__array__"):
+        if item.ndim:
+            return operand(tracer, HANDLERS[torch.tensor](tracer, item, device="cpu"))
+        return item.item()
+    return item
+
+
+def operands(tracer: Tracer, name: str, leaves: list[Any]) -> list[Any]:
+    converted = [operand(tracer, leaf) for leaf in leaves]
+    if torch._C._is_any_autocast_enabled():
+        return autocast.cast_arguments(name, converted)
+    return converted
+
+
+def as_source(view: View) -> View:
+    """What a view op reads. Under no_grad, its result has no place in autograd's tape."""
+    if torch.is_grad_enabled() or not view.type.requires_grad:
+        return view
+    untaped = view.detached()
+    untaped.storage.untaped_view = True
+    return untaped
