@@ -51,7 +51,12 @@ def iota(sizes: SizeFacts, length: Size, device: torch.device) -> TensorType:
     return made_type(sizes, (length,), torch.int64, device)
 
 
-@op("prim::ToDevice(Tensor x, Device device) -> Tensor", {PURE}, torch.Tensor.to)
+def _move(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    # The driver has copied pageable memory when it returns, so nothing need wait for the GPU.
+    return x.to(device, non_blocking=x.is_cpu and device.type == "cuda" and not x.is_pinned())
+
+
+@op("prim::ToDevice(Tensor x, Device device) -> Tensor", {PURE}, _move)
 def to_device(sizes: SizeFacts, x: TensorType, device: torch.device) -> TensorType:
     return TensorType(x.sizes, x.dtype, device)
 

@@ -22,7 +22,7 @@ from autodiff.passes.decompose.table import decomposes
 class _Neighbour(NamedTuple):
     """One of the two pixels on either side of a point, along one dimension."""
 
-    index: Value
+    position: Value
     inside: Value
     weight: Value
 
