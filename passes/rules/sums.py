@@ -77,7 +77,7 @@ def concatenate_tiles(node: Node, *_: Any) -> Value | None:
     count = sum(map(len, tiles.values()))
     if count < 2:
         return None
-    sums = []
+    sums: list[Value] = []
     for dim in sorted({slot.dim for slot in tiles}):
         along = {slot: scatters for slot, scatters in tiles.items() if slot.dim == dim}
         whole = _concatenate(node.output.type, dim, along) if len(along) > 1 else None
