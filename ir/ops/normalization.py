@@ -82,7 +82,7 @@ def _expand_plain_logsumexp(x: Value, dims: Sequence[int], keepdim: bool) -> Val
     return ops.sum(x.exp(), dims, keepdim).log()
 
 
-def _standardize(x: torch.Tensor, dims: Sequence[int], eps: float) -> tuple[torch.Tensor, ...]:
+def _standardize(x: torch.Tensor, dims: tuple[int, ...], eps: float) -> tuple[torch.Tensor, ...]:
     mean = x.mean(dims, keepdim=True)
     centered = x - mean
     variance = centered.square().mean(dims, keepdim=True)

@@ -41,7 +41,7 @@ def _expand_vector_norm(x: Value, dims: Sequence[int], order: float) -> Value:
     return power(ops.sum(power(x.abs(), order), dims, True), 1 / order)
 
 
-def _variance(x: torch.Tensor, dims: Sequence[int], freedom: float) -> torch.Tensor:
+def _variance(x: torch.Tensor, dims: tuple[int, ...], freedom: float) -> torch.Tensor:
     return (x - x.mean(dims, keepdim=True)).square().sum(dims, keepdim=True) / freedom
 
 

@@ -10,7 +10,14 @@ import torch
 
 from autodiff.ir import ops
 from autodiff.ir.graph import Value
-from autodiff.ir.ops.composites import common_dtype, is_nan, is_tensor_value, power, widen
+from autodiff.ir.ops.composites import (
+    common_dtype,
+    compute_dtype,
+    is_nan,
+    is_tensor_value,
+    power,
+    widen,
+)
 from autodiff.ir.ops.registry import Op
 from autodiff.ir.types import CPU
 from autodiff.passes.decompose.operands import (
@@ -49,6 +56,17 @@ def binary(
     return register
 
 
+def _scaling(operation: Op, x: Any, y: Any) -> Value:
+    """Eager does not round a 0-d CPU factor, such as a loss scale, to half precision."""
+    dtype = common_dtype(x, y)
+    if compute_dtype(dtype) == dtype or not (is_tensor_value(x) and is_tensor_value(y)):
+        return operation(x, y)
+    factor = x if x.device == CPU != y.device else y
+    if factor.rank or factor.device != CPU or factor.dtype == dtype:
+        return operation(x, y)
+    return ops.to(operation(ops.to(x, torch.float32), ops.to(y, torch.float32)), dtype)
+
+
 def _check_alpha(alpha: Any, dtype: torch.dtype) -> None:
     given = common_dtype(alpha)
     require(given != torch.bool or dtype == torch.bool, "a bool alpha needs bool tensors")
@@ -82,7 +100,7 @@ def rsub(input: Any, other: Any, alpha: Any = 1) -> Value:
 @binary("mul", "multiply", operator="mul")
 def mul(input: Any, other: Any) -> Value:
     both_bool = common_dtype(input, other) == torch.bool
-    return (ops.bitwise_and if both_bool else ops.mul)(input, other)
+    return _scaling(ops.bitwise_and if both_bool else ops.mul, input, other)
 
 
 def _divide_with(division: Op, x: Any, y: Any) -> Value:
@@ -97,7 +115,7 @@ def _divide_with(division: Op, x: Any, y: Any) -> Value:
 @binary("div", "divide", "true_divide", "Tensor.__truediv__", "Tensor.__div__")
 def div(input: Any, other: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
-        return ops.div(input, other)
+        return _scaling(ops.div, input, other)
     require(rounding_mode in ("floor", "trunc"), f"unknown rounding mode {rounding_mode!r}")
     division = ops.floor_divide if rounding_mode == "floor" else ops.trunc_divide
     return _divide_with(division, input, other)

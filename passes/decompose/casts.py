@@ -57,8 +57,9 @@ def to(
     copy: bool = False,
     memory_format: Any = None,
 ) -> Any:
-    if sum(isinstance(target, bool) for target in targets) > 1:
-        return NotImplemented  # A positional `copy`.
+    flags = [target for target in targets if isinstance(target, bool)]
+    if flags[1:] == [True]:  # `copy`, given by position.
+        input = input.clone()
     for target in targets:
         if isinstance(target, Value):
             dtype, device = target.dtype, target.device

@@ -115,3 +115,8 @@ def with_a_dimension(x: Value) -> Value:
 def fold_kept(folded: Value, x: Value, dims: Sequence[int], keepdim: bool) -> Value:
     """The result of an op that always keeps `dims`, shaped as `keepdim` asks."""
     return ops.reshape(folded, reduced_type(x.type, dims, keepdim).sizes)
+
+
+def named_result(function: str, parts: Sequence[Value]) -> Any:
+    """The named tuple that torch's `function` returns."""
+    return getattr(torch.return_types, function)(parts)

@@ -18,6 +18,7 @@ from autodiff.passes.decompose.operands import (
     floating,
     fold_kept,
     folded_dims,
+    named_result,
     one_dim,
     reject_bool,
     require,
@@ -128,7 +129,7 @@ def aminmax(input: Value, *, dim: Any = None, keepdim: bool = False) -> Any:
         pair = [ops.reshape(_overall(extreme, input), shape) for extreme in (ops.amin, ops.amax)]
     else:
         pair = [extreme(input, one_dim(input, dim), keepdim) for extreme in (amin, amax)]
-    return torch.return_types.aminmax(pair)
+    return named_result("aminmax", pair)
 
 
 def choose(choice: Op, x: Value, dim: Any, keepdim: bool, *more: Any) -> list[Value]:
@@ -151,7 +152,7 @@ def _max_or_min(name: str, pairwise: Callable[..., Value], along: Op, reduction:
             return pairwise(input, dim if other is None else other)
         if dim is None:
             return _overall(reduction, input)
-        return getattr(torch.return_types, name)(choose(along, input, dim, keepdim))
+        return named_result(name, choose(along, input, dim, keepdim))
 
 
 _max_or_min("max", maximum, ops.max_along, ops.amax)

@@ -12,6 +12,7 @@ from autodiff.ir.ops.composites import widen
 from autodiff.ir.ops.registry import Op
 from autodiff.ir.sizes import size_max, size_min
 from autodiff.passes.decompose.operands import (
+    named_result,
     one_dim,
     promoted,
     reject_bool,
@@ -49,7 +50,7 @@ def _running_extreme(name: str, scan: Op) -> None:
     @decomposes(name)
     def emit(input: Value, dim: Any) -> Any:
         parts = scan(with_a_dimension(input), one_dim(input, dim))
-        return getattr(torch.return_types, name)([ops.reshape(x, input.sizes) for x in parts])
+        return named_result(name, [ops.reshape(x, input.sizes) for x in parts])
 
 
 _running_extreme("cummax", ops.cummax)

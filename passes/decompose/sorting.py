@@ -15,6 +15,7 @@ from autodiff.ir.ops.registry import Op
 from autodiff.ir.ops.statistics import indices_along
 from autodiff.passes.decompose.operands import (
     folded_dims,
+    named_result,
     one_dim,
     reject_bool,
     require,
@@ -29,7 +30,7 @@ INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
 @decomposes("sort", layout="preserve")
 def sort(input: Value, dim: Any = -1, descending: bool = False, *, stable: bool = False) -> Any:
     parts = ops.sort_along(with_a_dimension(input), one_dim(input, dim), descending, bool(stable))
-    return torch.return_types.sort([ops.reshape(part, input.sizes) for part in parts])
+    return named_result("sort", [ops.reshape(part, input.sizes) for part in parts])
 
 
 @decomposes("argsort", layout="preserve")
@@ -47,19 +48,19 @@ def topk(input: Value, k: Any, dim: Any = -1, largest: bool = True, sorted: bool
     reject_bool(input)
     k = concrete(k) if isinstance(k, Value) else k
     parts = ops.top_along(with_a_dimension(input), one_dim(input, dim), k, largest, sorted)
-    return torch.return_types.topk(parts if input.rank else [ops.reshape(x, ()) for x in parts])
+    return named_result("topk", parts if input.rank else [ops.reshape(x, ()) for x in parts])
 
 
 @decomposes("kthvalue")
 def kthvalue(input: Value, k: Any, dim: Any = -1, keepdim: bool = False) -> Any:
     reject_bool(input)
     k = concrete(k) if isinstance(k, Value) else k
-    return torch.return_types.kthvalue(choose(ops.kth_along, input, dim, keepdim, k))
+    return named_result("kthvalue", choose(ops.kth_along, input, dim, keepdim, k))
 
 
 @decomposes("mode")
 def mode(input: Value, dim: Any = -1, keepdim: bool = False) -> Any:
-    return torch.return_types.mode(choose(ops.mode_along, input, dim, keepdim))
+    return named_result("mode", choose(ops.mode_along, input, dim, keepdim))
 
 
 def _median(name: str, along: Op) -> None:
@@ -67,7 +68,7 @@ def _median(name: str, along: Op) -> None:
     def emit(input: Value, dim: Any = None, keepdim: bool = False) -> Any:
         reject_bool(input)
         if dim is not None:
-            return getattr(torch.return_types, name)(choose(along, input, dim, keepdim))
+            return named_result(name, choose(along, input, dim, keepdim))
         if not facts().proves_at_most(1, input.type.numel):
             return NotImplemented
         middle, _ = along(ops.reshape(input.detach(), (input.type.numel,)), 0)

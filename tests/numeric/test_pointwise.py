@@ -122,3 +122,8 @@ def test_second_gradient_of_a_kink_is_zero_and_not_missing(activation):
     y = autodiff.jit(lambda x: activation(x), strict=True)(x)
     (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
     torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], torch.zeros_like(x))
+
+
+def test_a_scale_is_not_rounded_to_half_precision():
+    x, scale = torch.tensor([0.25, -0.5]).half(), torch.tensor(65536.0)
+    assert_like_eager(lambda x, scale: (x * scale, x * 1024 / scale, scale * x), x, scale, order=0)

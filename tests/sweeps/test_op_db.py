@@ -1,0 +1,34 @@
+"""A seeded sample of the operator database, and the page that reports the whole sweep."""
+
+import json
+import random
+
+import pytest
+import torch
+
+from tests.sweeps import op_samples, operator_table
+from tests.sweeps.op_db import RECORD
+from tests.sweeps.op_samples import VERDICTS
+
+RECORDED = json.loads(RECORD.read_text())
+CHOSEN = random.Random(0).sample(sorted(n for n in RECORDED if "float64" in RECORDED[n]), 120)
+
+
+@pytest.fixture(scope="module")
+def entries():
+    return {entry.full_name: entry for entry in op_samples.load_entries()}
+
+
+@pytest.mark.parametrize("name", CHOSEN)
+def test_sample_is_no_worse_than_recorded(entries, name):
+    if name not in entries:
+        pytest.skip("this version of torch has no such entry")
+    sample = random.Random(name).choice(op_samples.samples_of(entries[name], torch.float64))
+    outcome = op_samples.check(entries[name], sample)
+    allowed = min(VERDICTS.index(RECORDED[name]["float64"][0]), VERDICTS.index("eager"))
+    assert VERDICTS.index(outcome.verdict) <= allowed, outcome
+
+
+def test_operator_page_is_current():
+    hint = "run `python -m tests.sweeps.operator_table`"
+    assert operator_table.PAGE.read_text() == operator_table.render(), hint
