@@ -220,6 +220,8 @@ class CompiledFunction(Inlined):
 
     def _rerun(self, guesses: Guesses, error: Exception, args: Any, kwargs: dict[str, Any]) -> Any:
         """The compiled code raised, before it wrote anything."""
+        if type(error).__module__ == "torch.utils.checkpoint":
+            raise error  # How an enclosing checkpoint ends its recomputation early.
         if (better := corrected(guesses, error)) is not None:
             for version in self._versions.get(better, ()):
                 if (result := version.entry(args, kwargs)) is not MISS:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import threading
 import types
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +24,7 @@ from autodiff.capture.text import Text
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
 
+_FORWARDING = (threading.local, types.MethodType, *weakref.ProxyTypes)  # To another object.
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _PLAIN = ATOMS | {tuple, list, dict, set, slice, torch.Size}
 
@@ -45,6 +48,12 @@ def get_attribute(capture: Capture, item: Any, name: str) -> Any:
         return _of_module(capture, item, name)
     if cls is super:
         return _of_super(capture, item, name)
+    if isinstance(item, _FORWARDING) and (source := capture.outside.source_of(item)):
+        code, path = f"getattr({source.code}, {name!r}, MISSING)", f"{source.path}.{name}"
+        value = capture.outside.track(getattr(item, name, MISSING), code, path)
+        return getattr(item, name) if value is MISSING else value
+    if cls is types.MethodType:
+        return getattr(item, name)
     custom = places.class_attribute(cls, "__getattribute__")
     try:
         if isinstance(custom, types.FunctionType):
@@ -160,7 +169,7 @@ def _bind(capture: Capture, member: Any, item: Any, cls: type, name: str) -> Any
     elif isinstance(member, property) and member.fget is not None:
         _adopt(capture, member.fget, cls, name)
         return capture.call(member.fget, item)
-    elif member is places.slots_of(cls).get(name):
+    elif member is places.slots_of(cls).get(name, MISSING):
         value = outside.read(item, name, capture.in_user_code())
         return member.__get__(item) if value is MISSING else value
     elif _is_data_descriptor(member) and (source := outside.source_of(item)):
@@ -237,6 +246,8 @@ def default_store(capture: Capture, item: Any, name: str, value: Any = MISSING) 
     member = places.class_attribute(cls, name)
     if isinstance(item, (type, types.ModuleType)) and item not in capture.own_classes:
         outside.fix(item, item.__name__)
+    if isinstance(item, _FORWARDING):
+        raise Unsupported(f"setting `{name}` of a {cls.__name__} cannot be replayed")
     if isinstance(item, type):
         outside.write(item, name, value)
     elif member is places.slots_of(cls).get(name):

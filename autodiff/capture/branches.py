@@ -16,7 +16,7 @@ from autodiff.capture.places import MISSING
 from autodiff.capture.segments import Maybe, Segment
 from autodiff.capture.snapshots import Addition, Change, Changes, Snapshot
 from autodiff.capture.structure import take_apart
-from autodiff.capture.templates import ANY, Mismatch, Slot, Template
+from autodiff.capture.templates import ANY, Mismatch, Slot, Template, needs_number
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder
@@ -134,8 +134,9 @@ class _Fork:
             both_ran = len(outcomes) == 2 and outcomes[1].is_complete
             if not raised and capture.rolling and (both_ran or self._loop_may_help(error)):
                 raise
-            is_ours = isinstance(error, Unsupported) and not raised
-            reason = error.reason if is_ours else f"it raises {type(error).__name__}"  # type: ignore[attr-defined]
+            reason = f"it raises {type(error).__name__}"
+            if isinstance(error, Unsupported) and not raised:
+                reason = error.reason
         # Only one arm is compiled: the one that did not fail, or else the second.
         holds = len(outcomes) == 2 and not both_ran
         if not raised and not capture.rolling:
@@ -191,8 +192,8 @@ class _Fork:
 
     def _loop_may_help(self, error: BaseException) -> bool:
         """Whether an enclosing loop might capture the arm by peeling or unrolling."""
-        by_index = isinstance(error, (Mismatch, segments.Growing)) or getattr(error, "needs", ())
-        return bool(by_index) or not self.on_data
+        by_index = isinstance(error, (Mismatch, segments.Growing)) or needs_number(error)
+        return by_index or not self.on_data
 
     # Merging.
 
@@ -253,8 +254,8 @@ class _Fork:
             for item in items:
                 if isinstance(item, Segment):
                     raise Unsupported(f"a loop under a run-time condition appends to `{path}`")
-                pair = [item if isinstance(item, Maybe) else Maybe(item, True), Maybe(ANY, False)]
-                self._add(f"{path}[-1]", pair[::-1] if side else pair, append_maybe)
+                cases = [item if isinstance(item, Maybe) else Maybe(item, True), Maybe(ANY, False)]
+                self._add(f"{path}[-1]", cases[::-1] if side else cases, append_maybe)
 
     def _emit(self, outcomes: list[Outcome], snapshot: Snapshot) -> list[Any]:
         tracer, template = self.tracer, self.template

@@ -18,6 +18,7 @@ from autodiff.capture.expressions import FRAME
 from autodiff.capture.guards import is_framework, is_library_file
 from autodiff.capture.iteration import Lazy
 from autodiff.capture.models import MODELS
+from autodiff.capture.source import is_recompiled
 from autodiff.capture.statements import Rewritten, rewrite
 from autodiff.capture.structure import Record, Sealed
 from autodiff.capture.tensors.host import Unsupported
@@ -179,6 +180,10 @@ def _instrumented(
     code, outside = function.__code__, capture.outside
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     defaults, keyword_defaults = function.__defaults__, function.__kwdefaults__
+    if cells and not (
+        is_recompiled(code) or capture.has_run_unseen_code or is_framework(function.__module__)
+    ):
+        outside.fix(function, function.__name__)  # Nothing in this call can have made it.
     if (source := outside.source_of(function)) is not None:
         for at, (name, cell) in enumerate(cells.items()):
             if source.code in outside.guards.names and not outside.owns(cell):
@@ -223,6 +228,8 @@ def call_module(capture: Capture, module: nn.Module, /, *args: Any, **kwargs: An
 
 def instantiate(capture: Capture, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """`type.__call__`."""
+    if (replacement := capture.tracer.replacement(cls)) is not None:
+        return natives.call_torch(capture, replacement, args, kwargs)
     if issubclass(cls, BaseException):
         return cls(*args, **kwargs)
     if issubclass(cls, (Record, Sealed)) or cls.__module__ in _TRACED_MODULES:

@@ -20,6 +20,7 @@ from autodiff.capture.liveness import Site
 from autodiff.capture.loops import LoopReport
 from autodiff.capture.session import Capture
 from autodiff.capture.speculation import Guesses
+from autodiff.capture.templates import needs_number
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.tracer import History
 from autodiff.ir.errors import Location, UndecidableError
@@ -72,7 +73,7 @@ def capture_call(
             if error is None:
                 return captured
             failures.append(captured)
-            symbolic = isinstance(error, (Aliased, UndecidableError)) or getattr(error, "needs", ())
+            symbolic = isinstance(error, (Aliased, UndecidableError)) or needs_number(error)
             if isinstance(error, Aliased) and error.branch and error.branch not in unrolled:
                 unrolled[error.branch] = error
                 continue
@@ -127,6 +128,7 @@ def _track_call(capture: Capture, function: Any, args: Any, kwargs: dict[str, An
 def code_owner(function: Any) -> Any:
     """The plain function behind a module, a method or a partial."""
     while not inspect.isfunction(function):
+        inner: Any
         if isinstance(function, torch.nn.Module):
             inner = function.forward
         else:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture import iteration, places, segments
+from autodiff.capture import iteration, places, recipes, segments
 from autodiff.capture.places import MISSING
 from autodiff.capture.structure import assemble, take_apart
 from autodiff.capture.tensors.host import Unsupported
@@ -118,7 +118,10 @@ class _Sequence(_Container):
         self.outside.append(self.container, [item])
 
     def on_extend(self, iterable: Any) -> None:
-        self.outside.append(self.container, iteration.to_list(self.capture, iterable))
+        if hasattr(type(iterable), "__next__"):  # It may read what it has added so far.
+            self.capture.call(recipes.relay, iterable, self.base.append.__get__(self.container))
+        else:
+            self.outside.append(self.container, iteration.to_list(self.capture, iterable))
 
     def on_iadd(self, iterable: Any) -> Any:
         self.on_extend(iterable)

@@ -18,7 +18,7 @@ FRAME = "@"
 # A target's structure: None for a single name, "*" for a starred one, else a tuple of shapes.
 Shape = tuple[Any, ...] | str | None
 
-_CONSUMERS = {"sum", "list", "tuple", "max", "min", "extend"}
+_CONSUMERS = {"sum", "list", "tuple", "max", "min"}
 _NEEDS_OWN_FRAME = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr)
 _FRAME_READERS = {"locals", "vars", "globals", "dir"}
 
@@ -105,8 +105,8 @@ class ExpressionRewriter(ast.NodeTransformer):
     # Calls and operators.
 
     def visit_Call(self, node: ast.Call) -> Any:
-        callee = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
-        if isinstance(node.func, ast.Name) and not node.args:
+        callee = getattr(node.func, "id", None)
+        if not node.args:
             if callee == "super" and "__class__" in self.code.co_freevars:
                 this = self.name(self.code.co_varnames[0])
                 return self.hook(

@@ -56,6 +56,9 @@ class Lazy(Sealed):
         self.cls, self._plain, self._ways = cls, plain, ways
         self._started: Iterator[Any] | None = None
 
+    def reachable(self) -> list[Any]:
+        return list(self._ways.values())
+
     def offer(self, **ways: Any) -> Lazy:
         self._ways.update(ways)
         return self
@@ -66,18 +69,23 @@ class Lazy(Sealed):
     def spend(self, is_exhausted: bool) -> None:
         self._started = iter(()) if is_exhausted else _spent()
 
-    def reserve(self) -> None:
-        """Another iterator has taken over its steps, so where it stands is no longer known."""
-        self.spend(is_exhausted=False)
+    def steps(self) -> Steps | None:
+        """Asking may use up the iterators that this one draws on, so from then on steps serve."""
+        steps = (way := self.way("steps")) and way()
+        if steps:
+            self._go_by(steps)
+        return steps
+
+    def _go_by(self, steps: Steps) -> None:
+        self._ways = {"steps": lambda: steps}
+        self._plain = lambda: map(steps.item, range(steps.length))
 
     def take_first(self) -> Any:
         """`next(self)`, leaving the rest to be rolled if it can be."""
-        steps = (way := self.way("steps")) and way()
-        if not steps or (steps.length > 0) is not True:
+        steps = self.steps()
+        if steps is None or (steps.length > 0) is not True:
             return next(self)
-        rest = Steps(steps.length - 1, lambda index: steps.item(index + 1))
-        self._ways = {"steps": lambda: rest}
-        self._plain = lambda: map(rest.item, range(rest.length))
+        self._go_by(Steps(steps.length - 1, lambda index: steps.item(index + 1)))
         return steps.item(0)
 
     def _iterator(self) -> Iterator[Any]:
@@ -178,7 +186,7 @@ def steps_of(capture: Capture, item: Any) -> Steps | None:
         return Steps(capture.tracer.length(item), item.__getitem__) if item.dim() else None
     if isinstance(item, Lazy):
         capture.advance(item)
-        return (steps := item.way("steps")) and steps()
+        return item.steps()
     if is_number_array(item) and len(item) >= _SHORTEST_TABLE:
         return Steps(len(item), lambda index: capture.item(item, index))
     if type(item) not in (list, tuple):
@@ -316,7 +324,7 @@ def zip_(capture: Capture, *iterables: Any, strict: bool = False) -> Any:
                 count = part.length
         for item in iterables:
             if isinstance(item, Lazy):
-                item.reserve()
+                item.spend(is_exhausted=False)
         return Steps(count, lambda index: tuple(part.item(index) for part in found))
 
     return Lazy(zip, plain, steps=steps) if any(map(is_rollable, iterables)) else plain()
@@ -344,7 +352,7 @@ def enumerate_(capture: Capture, iterable: Any, start: Any = 0) -> Any:
     def steps() -> Steps | None:
         inner = steps_of(capture, iterable)
         if inner and isinstance(iterable, Lazy):
-            iterable.reserve()
+            iterable.spend(is_exhausted=False)
         return inner and Steps(inner.length, lambda index: (start + index, inner.item(index)))
 
     return Lazy(enumerate, plain, steps=steps) if is_rollable(iterable) else plain()
@@ -358,7 +366,7 @@ def mapped(capture: Capture, cls: type, function: Callable[[Any], Any], iterable
     def steps() -> Steps | None:
         inner = steps_of(capture, iterable)
         if inner and isinstance(iterable, Lazy):
-            iterable.reserve()
+            iterable.spend(is_exhausted=False)
         return inner and Steps(inner.length, lambda index: function(inner.item(index)))
 
     return Lazy(cls, lambda: map(function, iterate(capture, iterable)), steps=steps)

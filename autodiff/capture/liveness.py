@@ -13,6 +13,7 @@ from autodiff.ir.errors import Location
 
 Names = frozenset[str]
 _NOTHING: Names = frozenset()
+_EXHAUSTING = {"sum", "list", "tuple", "max", "min", "any", "all", "sorted", "dict", "OrderedDict"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
@@ -50,7 +51,11 @@ class Liveness:
             if isinstance(node, ast.Try):
                 self.always.update(*map(self._read, (*node.handlers, *node.finalbody)))
             for child in ast.iter_child_nodes(node):
-                self._find_always(child, isinstance(node, (ast.Call, ast.Starred)))
+                callee = getattr(node, "func", None)
+                at_once = (
+                    isinstance(node, ast.Starred) or getattr(callee, "id", None) in _EXHAUSTING
+                )
+                self._find_always(child, at_once)
 
     def _read(self, node: ast.AST) -> Names:
         if node not in self._reads:

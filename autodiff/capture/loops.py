@@ -14,7 +14,7 @@ from autodiff.capture.iteration import Lazy, Steps
 from autodiff.capture.jumps import BREAK, CONTINUE, FINISHED, ONWARD, Jump
 from autodiff.capture.liveness import Exits, Site
 from autodiff.capture.rolling import Counted, Once, Plain, Roller
-from autodiff.capture.templates import Mismatch
+from autodiff.capture.templates import Mismatch, needs_number
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir.errors import Location
 
@@ -216,7 +216,7 @@ class SourceLoop:
         if failure is None or isinstance(failure, Plain) or self.is_optional:
             return
         # A short loop whose index picks Python objects runs over layers, not over time.
-        minor = getattr(failure, "needs", ()) or is_library_file(self.location.file)
+        minor = needs_number(failure) or is_library_file(self.location.file)
         if self.taken > LONG_LOOP or not minor:
             self._report(rolled=False, reason=_reason(failure))
 
@@ -229,7 +229,7 @@ class SourceLoop:
         return jumps.renamed(capture, ending, {FINISHED: ONWARD})
 
 
-def _may_settle(error: BaseException) -> bool:
+def _may_settle(error: BaseException | None) -> bool:
     """Whether the steps might be alike after the first few."""
     return isinstance(error, (Mismatch, Exception))
 

@@ -56,6 +56,7 @@ def _direct(callee: Any) -> Model:
     return lambda capture, /, *args, **kwargs: callee(*args, **kwargs)
 
 
+_callee: Any
 for _callee in (
     *(super, slice, issubclass, object, functools.partial, types.SimpleNamespace, types.MethodType),
     *(staticmethod, classmethod, property, object.__new__, object.__init__, dict.__new__),

@@ -99,6 +99,8 @@ def call_native(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]
     if name in _IMPURE_NAMES or module not in (*_PURE_MODULES, "torch"):
         raise Unsupported(f"`{name}` from `{module}` may do or give something else in every call")
     if module == "torch":
+        if name.lstrip("_").startswith("set_") and not any(word in name for word in _SCOPED_STATE):
+            raise Unsupported(f"`{name}` changes a setting of torch")
         if name.startswith(("_get_", "is_", "get_")) and not args and name not in _TRACED_STATE:
             return _ask_each_call(capture, callee, args, kwargs)
         replacement = capture.tracer.replacement(callee)
@@ -110,6 +112,7 @@ def call_native(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]
     return opaque.call_pure(capture, callee, args, kwargs, wants_numbers=module == "numpy")
 
 
+_SCOPED_STATE = ("grad_enabled", "autocast", "sdp")
 _TRACED_STATE = {"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"}
 
 
@@ -121,7 +124,7 @@ def _module_of(callee: Any, owner: Any) -> str:
         module = next(c for c in cls.__mro__ if not places.is_python_class(c)).__module__
         module = cls.__module__ if cls.__module__.startswith(("torch", "numpy")) else module
     else:
-        module = getattr(callee, "__module__", None) or getattr(owner, "__name__", None)
+        module = getattr(callee, "__module__", "") or getattr(owner, "__name__", "")
     module = module or type(callee).__module__
     return module if module.startswith("numpy.random") else module.partition(".")[0]
 

@@ -167,6 +167,7 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 def call_without_source(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The function is traced as it runs: loops unroll, and branches must be on constants."""
+    capture.has_run_unseen_code = True
     reach = Reach(capture)
     reach.visit((function, args, kwargs))
 

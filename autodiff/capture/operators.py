@@ -202,7 +202,7 @@ def get_item(capture: Capture, owner: Any, key: Any) -> Any:
     if isinstance(owner, Range) or (isinstance(owner, range) and isinstance(key, Number)):
         return iteration.range_item(capture, owner, key)
     if isinstance(key, Number) and not key.is_backed and iteration.is_number_array(owner):
-        return torch.tensor(owner, device="cpu")[key].item()
+        return get_item(capture, torch.tensor(owner, device="cpu"), key).item()
     if type(owner) in (list, tuple, dict):
         return containers.call_method(capture, "__getitem__", owner, key)
     if isinstance(owner, (torch.Size, str, range, type, Text)) or not hasattr(owner, "__getitem__"):

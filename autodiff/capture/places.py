@@ -6,7 +6,6 @@ object's attributes are places in its `__dict__`.
 
 from __future__ import annotations
 
-import functools
 from collections import OrderedDict, deque
 from types import CellType, MemberDescriptorType, SimpleNamespace
 from typing import Any
@@ -53,7 +52,6 @@ def instance_dict(item: Any) -> dict[str, Any] | None:
     return object.__getattribute__(item, "__dict__") if type(item).__dictoffset__ else None
 
 
-@functools.lru_cache(maxsize=1024)
 def slots_of(cls: type) -> dict[str, Any]:
     return {
         name: member
@@ -129,7 +127,7 @@ def refill(holder: Any, saved: Any) -> None:
     base = base_of(holder)
     if isinstance(holder, UNKEYED):
         base.clear(holder)
-        (base.update if base is set else base.extend)(holder, saved)
+        getattr(base, "update" if base is set else "extend")(holder, saved)
         return
     now = contents(holder)
     kept = [key for key in now if key in saved]

@@ -86,7 +86,9 @@ class Roller:
                 self.limit = self.tracer.numbers.as_size(trips)
             except Unsupported:  # It changes between the steps of an outer loop, as no size may.
                 self.limit = self.tracer.value_of(trips)
-        self.is_needed = entry is not None or not (trips is None or is_invariant(trips))
+        # Unknown until a step has been tried. A loop that depends on data must be rolled anyway.
+        is_optional = entry is None and (trips is None or is_invariant(trips))
+        self.is_bookkeeping = None if is_optional else False
         start = jumps.spelled_out(entry)
         self.own: dict[Any, Any] = {_CODE: start.code, _VALUE: start.value, _TRIPS: 0}
         self.kinds = start.kinds
@@ -94,6 +96,9 @@ class Roller:
         self.dead: dict[int, Any] = {}
         self.growths: dict[int, Growth] = {}
         self.storages: dict[Any, TensorType] = {}
+        self.template = Template(capture)
+        self.published: list[Any] = []
+        self.needs_a_step = False  # Whether some variable has no value before the first step.
         self.has_leftovers = False  # Whether run-time numbers or segments outlive the loop.
 
     def roll(self, location: Location) -> Jump | None:
@@ -110,6 +115,10 @@ class Roller:
                     if not self._outlives_trial(found.items):
                         raise
                     self._expect(found)
+                except (Exception, Unsupported) as error:
+                    if self.is_bookkeeping and not isinstance(error, Plain):
+                        raise Plain("it does no work on tensors") from None
+                    raise
                 finally:
                     capture.copies.forget(watched)
                     self.before.restore()
@@ -157,11 +166,12 @@ class Roller:
                 growth.end_step(capture, published)
             self._record_own(ending)
             changes = self.inside.changes()
-        if not self.is_needed and not self._works_on_tensors(changes):
-            raise Plain("it does no work on tensors")
+        self.is_bookkeeping = self.is_bookkeeping is not False and not self._works_on_tensors()
         settled = self._learn_lists(changes) & self._learn_places(changes) & self._learn_storages()
         if not settled or not self.template.is_like(after := self._unify()):
             return False
+        if self.is_bookkeeping:
+            raise Plain("it does no work on tensors")
         self._find_count(ending)
         self.template = after
         self.rows = {
@@ -173,7 +183,7 @@ class Roller:
         self._close(ending)
         return True
 
-    def _works_on_tensors(self, changes: Changes) -> bool:
+    def _works_on_tensors(self) -> bool:
         return any(
             isinstance(value.type, TensorType)
             for node in self.block.walk()
@@ -186,10 +196,10 @@ class Roller:
         for growth in self.growths.values():
             self._reset(growth)
             self._cut_to_offset(growth)
-            key = id(self.own), id(growth.holder)
-            if growth.depth and key not in self.carried:
+            place = id(self.own), id(growth.holder)
+            if growth.depth and place not in self.carried:
                 tail = self._outside_body(growth.last_items)
-                self.carried[key] = Carried(self.own, key[1], growth.path, [tail])
+                self.carried[place] = Carried(self.own, place[1], growth.path, [tail])
         self.template = self._unify()
         self.stand_ins = [
             tracer.wrap(block.add_parameter(slot.type), like=like(slot.last, slot.type))
@@ -337,8 +347,6 @@ class Roller:
                 template.add(entry.path, [ANY] * (len(samples) - len(later)) + later)
                 self.needs_a_step = True
         return template
-
-    needs_a_step = False
 
     def _is_written_first(self, entry: Carried) -> bool:
         name, read = self.variables.name_of(entry.holder), self.variables.site.read_by_step

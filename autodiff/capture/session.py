@@ -72,6 +72,7 @@ class Capture(Sealed):
         self.stands_for: dict[int, tuple[Any, torch.Tensor]] = {}
         self.context_depths: Counter[Any] = Counter()  # Of each `ContextVar`: sets less resets.
         self.own_classes: set[type] = set()  # Those that the function defines.
+        self.has_run_unseen_code = False
         self.raiser: types.FrameType | None = None  # The frame that last began a `raise`.
 
     # The tracer's host.
@@ -99,17 +100,19 @@ class Capture(Sealed):
         with Snapshot(self, [function]) as snapshot:
             result = self.call(function, *args)
             changes = snapshot.changes()
-        for change in (*changes.places.values(), *changes.additions.values()):
+        paths = [change.path for change in changes.places.values()]
+        paths += [addition.path for addition in changes.additions.values()]
+        if paths:
             snapshot.restore()
-            raise Unsupported(f"code that runs in the backward pass changes `{change.path}`")
+            raise Unsupported(f"code that runs in the backward pass changes `{paths[0]}`")
         return result
 
     # Running.
 
     def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = self.call(function, *args, **kwargs)
-        if any(self.context_depths.values()):
-            raise Unsupported("a context variable is left set")
+        modes, result = self.modes(), self.call(function, *args, **kwargs)
+        if self.modes() != modes:
+            raise Unsupported("it leaves a torch mode or a context variable changed")
         return result
 
     def frame(self, function: Any, cells: dict[str, types.CellType], sites: list[Site]) -> Frame:
@@ -362,6 +365,9 @@ class _WatchedTracer(Tracer):
 class Callback(Sealed):
     def __init__(self, capture: Capture, function: Any) -> None:
         self.capture, self.function = capture, function
+
+    def reachable(self) -> list[Any]:
+        return [self.function]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.capture.call(self.function, *args, **kwargs)

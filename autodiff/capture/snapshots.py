@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from types import CellType, FunctionType
+from types import BuiltinMethodType, CellType, FunctionType, MethodWrapperType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from autodiff.capture import places
 from autodiff.capture.places import MISSING
-from autodiff.capture.structure import ATOMS, is_same, take_apart
+from autodiff.capture.structure import ATOMS, Sealed, is_same, take_apart
 from autodiff.capture.templates import Mismatch
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
@@ -85,6 +85,10 @@ class Snapshot:
             elif self.capture.is_frame(item):
                 pending += [(cell, name) for name, cell in item.cells.items()]
                 pending.append((item.push, path))
+            elif isinstance(item, (BuiltinMethodType, MethodWrapperType)):
+                pending.append((item.__self__, path))
+            elif isinstance(item, Sealed):
+                pending += [(part, path) for part in item.reachable()]
             elif isinstance(item, CellType):
                 pending += self._save(item, path)
             elif (parts := take_apart(item)) is not None:

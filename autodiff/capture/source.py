@@ -15,6 +15,7 @@ from typing import Any
 
 Definition = ast.FunctionDef | ast.Lambda
 
+_OUTER = "@outer"
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 _FILLERS = {"NOP", "PUSH_NULL", "EXTENDED_ARG", "PRECALL"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
@@ -47,7 +48,7 @@ def compile_definition(node: Definition, like: CodeType, extra: Sequence[str] = 
     inner: ast.stmt = ast.Expr(node) if isinstance(node, ast.Lambda) else node
     module = ast.parse("def outer():\n  class owner: pass")
     outer: Any = module.body[0]
-    owner = outer.body[0]
+    outer.name, owner = _OUTER, outer.body[0]
     owner.name, owner.body = class_name_of(like), [inner]
     outer.body = [owner if owner.name else inner]
     ast.copy_location(inner, node)
@@ -63,6 +64,11 @@ def compile_definition(node: Definition, like: CodeType, extra: Sequence[str] = 
     for _ in range(3 if owner.name else 2):
         code = _nested(code)[-1]
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
+
+
+def is_recompiled(code: CodeType) -> bool:
+    """Whether this is the code of a function that rewritten code defines."""
+    return code.co_qualname.startswith(_OUTER)
 
 
 def _nested(code: CodeType) -> list[CodeType]:
@@ -95,7 +101,7 @@ def _definitions_at(node: ast.AST, code: CodeType) -> Iterator[Definition]:
     if isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == line:
         yield _without_header(node)
     if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-        if min(part.lineno for part in (node, *node.decorator_list)) == line:
+        if (node.decorator_list or [node])[0].lineno == line:
             yield _without_header(node)
     for child in ast.iter_child_nodes(node):
         if (getattr(child, "end_lineno", None) or line) >= line:

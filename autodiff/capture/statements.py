@@ -205,7 +205,7 @@ class StatementRewriter(ExpressionRewriter):
         node.body = self._nonempty(node.body)
         return node
 
-    def visit_Try(self, node: ast.Try) -> Any:
+    def visit_Try(self, node: ast.Try | ast.TryStar) -> Any:
         before: list[ast.stmt] = []
         if self.outlines and node.orelse and _jumps(node.body):
             site = self.site(node, node)

@@ -53,6 +53,10 @@ class Record:
 class Sealed:
     """The base of capture's own objects that are never taken apart."""
 
+    def reachable(self) -> list[Any]:
+        """The objects that using this one might change."""
+        return []
+
 
 def is_atom(item: Any) -> bool:
     return type(item) in ATOMS or isinstance(item, np.generic)
@@ -86,7 +90,7 @@ def take_apart(item: Any) -> tuple[Form, list[Any]] | None:
         if cls is not types.SimpleNamespace:
             return None
     items: tuple[Any, ...] | int = 0
-    children: list[Any] = []
+    children = []
     extra = item.maxlen if base is deque else None
     if isinstance(item, dict):
         pairs = places.contents(item)

@@ -31,6 +31,11 @@ class Mismatch(Unsupported):
         self.path, self.first, self.second = path, first, second
 
 
+def needs_number(error: BaseException) -> bool:
+    """Whether capture stopped for want of the concrete value of a run-time number."""
+    return isinstance(error, Unsupported) and bool(error.needs)
+
+
 class Fixed(NamedTuple):
     item: Any
 
@@ -131,9 +136,8 @@ class Template(Sealed):
         first = present[0]
         if self._allows_either or Either in map(type, present):
             if (cases := self._as_cases(path, samples)) is not None:
-                parts = zip(*cases, strict=True)
-                children = tuple(self._unify(path, column) for column in parts)
-                return Compound(Form(Either, attributes=("first", "second", "is_first")), children)
+                fields = tuple(self._unify(path, column) for column in zip(*cases, strict=True))
+                return Compound(Form(Either, attributes=("first", "second", "is_first")), fields)
         alone = len(present) == 1 and not self._capture.outside.owns(first)
         varies = not all(is_same(first, other) for other in present[1:])
         if isinstance(first, torch.Tensor):

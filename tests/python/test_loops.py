@@ -433,6 +433,50 @@ def pairs_and_products(xs, w):
     return w
 
 
+@rolled
+def prepended_by_rebinding(xs, w):
+    returns, later = [], 0
+    for t in reversed(range(len(xs))):
+        later = xs[t] * w + 0.9 * later
+        returns = [later, *returns]
+    return torch.stack(returns)
+
+
+@rolled
+def read_back_from_a_growing_cat(xs, w):
+    out = w[None]
+    for x in xs:
+        out = torch.cat([out, (out[-1].tanh() + x)[None]])
+    return out
+
+
+@rolled
+def first_item_taken_by_next(xs, w):
+    items = iter(xs)
+    h = next(items) * w
+    for x in items:
+        h = h.tanh() + x
+    return h
+
+
+@rolled
+def idle_first_step(xs, w):
+    t = 0
+    while t < len(xs):
+        if t % 2:
+            w = w.tanh() + xs[t]
+        t += 1
+    return w * 1
+
+
+@rolled
+def generator_reads_what_the_body_writes(xs, w):
+    total = 0
+    for (y,) in zip(x * w for x in xs):
+        total, w = total + y, y.tanh()
+    return total
+
+
 @unrolled
 def attends_to_its_history(xs, w):
     ys = [w]

@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import functools
 import random
+import threading
 import types
 
 import attrs
@@ -308,6 +309,40 @@ def test_forward_hooks_and_functional_call(jit):
 
     f = jit(fn)
     return f(X), f(-X), seen, [type(p).__name__ for p in model.parameters()]
+
+
+@scenario
+def test_closure_of_a_custom_function(jit):
+    slope = 2
+
+    class Steep(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * slope
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad
+
+    f = jit(lambda x: Steep.apply(x))
+    before, slope = f(X), 3
+    return before, f(X)
+
+
+@scenario
+def test_thread_local_and_local_class(jit):
+    local = threading.local()
+
+    def fn(x):
+        class Scaled:
+            def __call__(self, y):
+                return y * getattr(local, "gain", 1) + x
+
+        return Scaled()(x)
+
+    f = jit(fn)
+    before, local.gain = f(X), 4
+    return before, f(X), f(-X)
 
 
 def test_changing_floats_do_not_recompile():
