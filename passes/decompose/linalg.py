@@ -150,10 +150,14 @@ def inverse(input: Value) -> Value:
     return inv(input)
 
 
-@decomposes("linalg.tensorinv")
+def _column_major_groups(result: Value, input: Value, ind: int = 2) -> tuple[int, ...]:
+    return *range(result.rank - ind, result.rank), *range(result.rank - ind)
+
+
+@decomposes("linalg.tensorinv", relayout=_column_major_groups)
 def tensorinv(input: Value, ind: int = 2) -> Value:
-    if as_int(ind) < 1:
-        raise ShapeError(f"ind must be positive, but is {ind}")
+    if not 0 < as_int(ind) <= input.rank:
+        raise ShapeError(f"ind must be between 1 and {input.rank}, but is {ind}")
     rows, columns = input.sizes[:ind], input.sizes[ind:]
     return ops.reshape(inv(ops.reshape(input, (product(rows), product(columns)))), columns + rows)
 
