@@ -2,15 +2,18 @@
 
 import itertools
 import math
+import signal
+import threading
 
 import pytest
 import torch
 
 from autodiff.ir import ops
+from autodiff.ir.builder import build_block, builder
 from autodiff.ir.errors import RunError
-from autodiff.ir.ops.control import counted_loop
+from autodiff.ir.ops.control import UNBOUNDED, counted_loop
 from autodiff.ir.terms import matrix_transpose
-from autodiff.ir.types import CPU
+from autodiff.ir.types import CPU, INT
 from autodiff.runtime.executable import Executable
 from tests.kernels.graphs import RandomGraph, assert_like_interpreter, build
 
@@ -166,3 +169,25 @@ def test_inputs_that_kernels_cannot_read_go_to_the_interpreter():
     torch.testing.assert_close(run(negated)[0], -x * 2 + 1)
     torch.testing.assert_close(run(torch._efficientzerotensor(6))[0], torch.ones(6))
     torch.testing.assert_close(run(x[:3])[0], x[:3] * 2 + 1)
+
+
+def test_indices_past_two_to_the_31st():
+    rows = torch.arange(3, dtype=torch.int8)[:, None]
+    columns = torch.ones(2**30 - 7, dtype=torch.int8)
+    columns[-1] = 5
+    (grid,) = Executable(build(lambda a, b: a + b, rows, columns)).run(rows, columns)
+    assert grid[:, [0, -1]].tolist() == [[1, 5], [2, 6], [3, 7]]
+    assert Executable(build(lambda x: x.amax([0, 1]), grid)).run(grid) == [7]
+
+
+def test_ctrl_c_stops_a_loop_that_never_ends(threads):
+    def body(x):
+        step = build_block([INT, x.type], lambda _, y: [(y.sum([0]) < 1e9).item(), y.sin()])
+        return builder().insert(ops.loop, [UNBOUNDED, True, x], [x.type], [step]).outputs
+
+    x = torch.rand(64)
+    run = Executable(build(body, x)).run
+    run(x + torch.inf)  # Compiles, and ends at once.
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        run(x)

@@ -16,8 +16,9 @@ from autodiff.kernels.cpu.accumulators import THREAD_COUNT
 from autodiff.kernels.cpu.assembly import I64, PTR, VOID, Module, Reg, Variable
 from autodiff.kernels.cpu.emit_nest import Evaluator
 from autodiff.kernels.cpu.emit_task import Flow, TaskEmitter, private_bytes
-from autodiff.kernels.cpu.schedule import WORK_PER_THREAD, Task, schedule
+from autodiff.kernels.cpu.schedule import WORK_PER_THREAD, schedule
 from autodiff.kernels.cpu.target import Target
+from autodiff.kernels.cpu.tasks import Task
 from autodiff.kernels.description import Axis, Buffer, Footprint, Program, own_reads, walk
 
 ENTRY = "entry"

@@ -21,8 +21,8 @@ from autodiff.kernels.cpu.assembly import I64, PTR, Code, Kind, Reg
 from autodiff.kernels.cpu.emit_nest import Evaluator, Surroundings, SweepEmitter
 from autodiff.kernels.cpu.loop_order import Level, Sweep
 from autodiff.kernels.cpu.packing import Pack, PlannedProduct, step_of
-from autodiff.kernels.cpu.schedule import PlannedRepeat, Task
 from autodiff.kernels.cpu.target import Target
+from autodiff.kernels.cpu.tasks import PlannedRepeat, Task
 from autodiff.kernels.description import Access, Axis, Branch, Buffer, common_factor, estimate
 
 _WORK_BETWEEN_POLLS = 1 << 25
@@ -201,7 +201,11 @@ class TaskEmitter(Flow):
         with self.code.loop(*self.span_of(product, product.batch, sizes)) as batch:
             sizes.indices[product.batch] = batch
             matmul.multiply(
-                *(self.code, product.kernel, product.source, copy_left, *counts),
+                self.code,
+                product.kernel,
+                product.source,
+                copy_left,
+                *counts,
                 *operand(left, row, inner),
                 *operand(right, column if by_columns else inner),
                 *operand(product.result, row),

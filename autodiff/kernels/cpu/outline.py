@@ -7,7 +7,7 @@ from typing import Any
 
 from autodiff.kernels.cpu.loop_order import Sweep
 from autodiff.kernels.cpu.packing import Pack, PlannedProduct
-from autodiff.kernels.cpu.schedule import Task
+from autodiff.kernels.cpu.tasks import WHOLE_SHARE, Task
 from autodiff.kernels.description import (
     Access,
     Buffer,
@@ -36,7 +36,7 @@ def _lines(steps: list[Any], names: dict[Buffer, str], task: Task) -> Iterator[s
 
     for step in steps:
         if isinstance(step, Task):
-            tile = f"tiles of {step.tile}" if step.tile < 1 << 40 else "one tile a thread"
+            tile = f"tiles of {step.tile}" if step.tile < WHOLE_SHARE else "one tile a thread"
             yield "task" if step.rows is None else f"task over {step.rows} rows, {tile}"
             yield from (f"  {line}" for line in _lines(step.body, names, step))
         elif bodies(step):
