@@ -144,7 +144,8 @@ def check_fits(sizes: SizeFacts, slot: TensorType, source: TensorType) -> None:
 @op(
     "aten::select_scatter(Tensor x, Tensor source, int dim, int index) -> Tensor",
     {PURE},
-    torch.select_scatter,
+    # torch keeps the strides, so it would write twice to a view whose windows overlap.
+    lambda x, *rest: torch.select_scatter(x.contiguous(), *rest),
 )
 def select_scatter(
     sizes: SizeFacts, x: TensorType, source: TensorType, dim: int, index: Size | ScalarType
