@@ -11,6 +11,7 @@ CALLS = {
     "linear": lambda x, w: F.linear(x, w, w[0]),
     "matmul": lambda x, w: (x @ w).softmax(1) + 1,
     "einsum": lambda x, w: torch.einsum("ij,jk->ik", x, w),
+    "outer": lambda x, w: torch.einsum("i,j->ij", x[0], w[0]),
     "conv": lambda x, w: F.conv1d(x[None], w[..., None]),
     "loss": lambda x, w: F.mse_loss(x @ w, x),
     "cross_entropy": lambda x, w: F.cross_entropy(x @ w, torch.arange(4)),

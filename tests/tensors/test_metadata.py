@@ -38,7 +38,7 @@ def legacy_constructors(x):
 
 def size_from_data(x):
     count = int((x > 0).sum())
-    return torch.arange(count) * 2, x.flatten()[:count].sum()
+    return torch.arange(count) * 2, x.flatten()[:count].sum(), bool(count), count / 2
 
 
 @cases(

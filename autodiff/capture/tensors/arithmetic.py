@@ -274,7 +274,8 @@ class Numbers:
             return self._compute(function, operands)
         if function not in SCALAR_OPS or (function is round and len(operands) > 1):
             return function(*(n.specialize() if isinstance(n, Number) else n for n in operands))
-        return self.from_value(SCALAR_OPS[function](*map(self.argument, operands)))
+        values = [self.value_of(n) if isinstance(n, Number) else n for n in operands]
+        return self.from_value(SCALAR_OPS[function](*values))
 
     def _apply_to_sizes(self, function: Any, sizes: list[Size]) -> Any:
         if function in _CONDITIONS:

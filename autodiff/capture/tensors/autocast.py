@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ _CPU_FLOAT32 = """
     linalg_matrix_rank linalg_qr linalg_solve linalg_svd linalg_svdvals linalg_tensorinv
     linalg_tensorsolve lu_solve max_pool3d max_unpool2d max_unpool3d nanquantile orgqr ormqr
     pinverse polar qr quantile reflection_pad replication_pad stft svd trace triangular_solve
-    view_as_complex
+    view_as_complex lu _lu_with_info grid_sampler_2d grid_sampler_3d
+    adaptive_max_pool3d_with_indices
 """
 _CUDA_FLOAT32 = """
     acos arccos asin arcsin cosh cosine_similarity cumprod cumsum dist erfinv exp expm1
@@ -43,6 +45,9 @@ _CUDA_FLOAT32 = """
     nuclear_norm pairwise_distance pdist pow __pow__ __rpow__ square reciprocal __rdiv__
     __rtruediv__ renorm rms_norm rsqrt sinh softmax softmin softplus sum tan
 """
+
+# On the CPU these lower only their products, so the result is as wide as the state.
+_STATE_POSITIONS = {"gru": 1, "gru_cell": 1, "lstm_cell": 2}
 
 
 def _policies(lower: str, float32: str, widest: str) -> dict[str, str]:
@@ -55,9 +60,9 @@ def _policies(lower: str, float32: str, widest: str) -> dict[str, str]:
 
 _POLICIES = {
     "cpu": _policies(
-        "_addmm_activation tensordot inner",
+        "_addmm_activation tensordot inner cov corrcoef",
         _CPU_FLOAT32,
-        "cat concat concatenate stack index_copy gru gru_cell lstm_cell",
+        "cat concat concatenate stack index_copy",
     ),
     "cuda": _policies(
         "addmv addr convolution mv gru gru_cell lstm_cell",
@@ -68,8 +73,16 @@ _POLICIES = {
 }
 
 
-def policy_name(name: str, leaves: list[Any]) -> str:
-    """`pad` is one function for several ops."""
+def _contracts(equation: str) -> bool:
+    terms, _, kept = equation.partition("->")
+    labels = [set(filter(str.isalpha, term)) for term in terms.split(",")]
+    return any((a & b).difference(kept) for a, b in itertools.combinations(labels, 2))
+
+
+def _policy_name(name: str, leaves: list[Any]) -> str:
+    """`pad` and `einsum` are each one function for several ops."""
+    if name == "einsum" and isinstance(leaves[0], str) and not _contracts(leaves[0]):
+        return "mul"
     modes = {"reflect": "reflection_pad", "replicate": "replication_pad"}
     return next((modes[m] for m in leaves if name == "pad" and m in modes), name)
 
@@ -79,12 +92,15 @@ def cast_arguments(name: str, leaves: list[Any]) -> list[Any]:
     for device, policies in _POLICIES.items():
         lower = autocast_dtype(device)
         eligible = {x for x in leaves if _is_eligible(x, device)} if lower else ()
-        if not eligible or any(isinstance(leaf, torch.dtype) for leaf in leaves):
+        if lower is None or not eligible or any(isinstance(leaf, torch.dtype) for leaf in leaves):
             continue
         if name == "binary_cross_entropy" and device == "cuda":
             raise ShapeError("binary_cross_entropy is unsafe to autocast")
-        policy = policies.get(policy_name(name, leaves))
-        if policy is not None:
+        policy = policies.get(_policy_name(name, leaves))
+        if device == "cpu" and name in _STATE_POSITIONS:
+            dtype = torch.promote_types(lower, leaves[_STATE_POSITIONS[name]].dtype)
+            leaves = [ops.to(x, dtype) if _is_eligible(x, device) else x for x in leaves]
+        elif policy is not None:
             widest = functools.reduce(torch.promote_types, (x.dtype for x in eligible))
             dtype = {"lower": lower, "float32": torch.float32, "widest": widest}[policy]
             leaves = [ops.to(x, dtype) if _is_eligible(x, device) else x for x in leaves]

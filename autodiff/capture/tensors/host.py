@@ -41,7 +41,7 @@ class Host(Protocol):
     def source_of(self, item: Any) -> Source | None:
         """None for an object that was made during capture, or reached by an unknown path."""
 
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the user's Python as part of the capture."""
 
     def call_pure(self, function: Callable[..., Any], *args: Any) -> Any:
