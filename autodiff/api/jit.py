@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from attrs import Factory, define
 
-from autodiff.capture.calls import Inlined
+from autodiff.capture.calling.calls import Inlined
 from autodiff.capture.compiling import Captured, capture_call, definition_of
+from autodiff.capture.control.loops import LONG_LOOP, LoopReport
+from autodiff.capture.control.speculation import Guesses, corrected
 from autodiff.capture.entry import MISS, Entry, guarded
-from autodiff.capture.guards import GuardCode
-from autodiff.capture.loops import LONG_LOOP, LoopReport
-from autodiff.capture.speculation import Guesses, corrected
+from autodiff.capture.objects.guards import GuardCode
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.tracer import History, current_tracer
 from autodiff.ir.errors import CompileError, Location

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from autodiff.capture.calls import Inlined
+from autodiff.capture.calling.calls import Inlined
 
 if TYPE_CHECKING:
     from autodiff.api.jit import CompiledFunction

@@ -13,14 +13,14 @@ import torch
 from attrs import Factory, define
 
 from autodiff.capture import entry
-from autodiff.capture.copies import Aliased
-from autodiff.capture.expressions import FRAME
-from autodiff.capture.guards import GuardCode, is_library_file
-from autodiff.capture.liveness import Site
-from autodiff.capture.loops import LoopReport
+from autodiff.capture.control.copies import Aliased
+from autodiff.capture.control.loops import LoopReport
+from autodiff.capture.control.speculation import Guesses
+from autodiff.capture.control.templates import needs_number
+from autodiff.capture.objects.guards import GuardCode, is_library_file
+from autodiff.capture.rewriting.expressions import FRAME
+from autodiff.capture.rewriting.liveness import Site
 from autodiff.capture.session import Capture
-from autodiff.capture.speculation import Guesses
-from autodiff.capture.templates import needs_number
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.tracer import History
 from autodiff.ir.errors import Location, UndecidableError

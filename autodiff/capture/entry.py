@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from autodiff.capture import places, segments, text
-from autodiff.capture.either import Either
-from autodiff.capture.guards import GuardCode
-from autodiff.capture.iteration import Range
-from autodiff.capture.outside import Written
-from autodiff.capture.places import MISSING
-from autodiff.capture.segments import Segment
-from autodiff.capture.structure import FIXED, Form, assemble, is_atom, is_same, take_apart
-from autodiff.capture.templates import Fixed, build_nodes
+from autodiff.capture.control import segments
+from autodiff.capture.control.either import Either
+from autodiff.capture.control.segments import Segment
+from autodiff.capture.control.templates import Fixed, build_nodes
+from autodiff.capture.objects import places, text
+from autodiff.capture.objects.guards import GuardCode
+from autodiff.capture.objects.iteration import Range
+from autodiff.capture.objects.outside import Written
+from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.structure import FIXED, Form, assemble, is_atom, is_same, take_apart
+from autodiff.capture.objects.text import Text
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
-from autodiff.capture.text import Text
 from autodiff.ir.types import TensorType
 
 if TYPE_CHECKING:

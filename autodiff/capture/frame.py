@@ -12,24 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture import (
-    attributes,
-    branches,
-    containers,
-    iteration,
-    jumps,
-    opaque,
-    operators,
-    recipes,
-    text,
-)
-from autodiff.capture.branches import Variables
-from autodiff.capture.expressions import Shape
-from autodiff.capture.jumps import Jump
-from autodiff.capture.liveness import Site
-from autodiff.capture.loops import SourceLoop
-from autodiff.capture.places import MISSING
-from autodiff.capture.structure import Sealed
+from autodiff.capture.calling import opaque, recipes
+from autodiff.capture.control import branches, jumps
+from autodiff.capture.control.branches import Variables
+from autodiff.capture.control.jumps import Jump
+from autodiff.capture.control.loops import SourceLoop
+from autodiff.capture.objects import attributes, containers, iteration, operators, text
+from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.structure import Sealed
+from autodiff.capture.rewriting.expressions import Shape
+from autodiff.capture.rewriting.liveness import Site
 from autodiff.capture.tensors.host import Unsupported
 
 if TYPE_CHECKING:

@@ -12,37 +12,30 @@ from typing import Any
 
 import torch
 
-from autodiff.capture import (
-    attributes,
-    branches,
-    calls,
-    containers,
-    opaque,
-    operators,
-    places,
-    segments,
-)
-from autodiff.capture.copies import Copies
-from autodiff.capture.either import Either
-from autodiff.capture.expressions import FRAME
+from autodiff.capture.calling import calls, opaque
+from autodiff.capture.control import branches, segments
+from autodiff.capture.control.copies import Copies
+from autodiff.capture.control.either import Either
+from autodiff.capture.control.loops import LoopReport
+from autodiff.capture.control.snapshots import Snapshot
+from autodiff.capture.control.speculation import Guesses
+from autodiff.capture.control.trials import Trials
 from autodiff.capture.frame import Frame
-from autodiff.capture.guards import GuardCode, is_framework, is_library_file
-from autodiff.capture.iteration import Lazy, Range
-from autodiff.capture.liveness import Site
-from autodiff.capture.loops import LoopReport
-from autodiff.capture.outside import Outside
-from autodiff.capture.places import MISSING
-from autodiff.capture.rolling import Roller
-from autodiff.capture.snapshots import Snapshot
-from autodiff.capture.speculation import Guesses
-from autodiff.capture.structure import ATOMS, Form, Sealed, assemble, take_apart
+from autodiff.capture.objects import attributes, containers, operators, places
+from autodiff.capture.objects.guards import GuardCode, is_framework, is_library_file
+from autodiff.capture.objects.iteration import Lazy, Range
+from autodiff.capture.objects.outside import Outside
+from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.structure import ATOMS, Form, Sealed, assemble, take_apart
+from autodiff.capture.objects.text import UNSAID, Formatted, Text
+from autodiff.capture.rewriting.expressions import FRAME
+from autodiff.capture.rewriting.liveness import Site
 from autodiff.capture.tensors.ambient import Ambient
 from autodiff.capture.tensors.host import Source, Unsupported
 from autodiff.capture.tensors.memory import View, open_blocks
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.tracer import History, Tracer
-from autodiff.capture.text import UNSAID, Formatted, Text
 from autodiff.ir import ops
 from autodiff.ir.builder import builder
 from autodiff.ir.errors import Location, UndecidableError
@@ -66,12 +59,13 @@ class Capture(Sealed):
         self.outside = Outside(self.guards, self.tracer)
         self.loops: list[LoopReport] = []
         self.suspects: list[Site] = []  # Rolled loops that left symbolic values behind.
-        self.rolling: list[Roller | None] = []  # None is a branch within the loop before it.
+        self.rolling: list[Trials | None] = []  # None is a branch within the loop before it.
         self.replays: list[tuple[Any, Any, Any]] = []
         self.draws: list[tuple[Source, str]] = []
         self.stands_for: dict[int, tuple[Any, torch.Tensor]] = {}
         self.context_depths: Counter[Any] = Counter()  # Of each `ContextVar`: sets less resets.
         self.own_classes: set[type] = set()  # Those that the function defines.
+        self.own_code: set[int] = set()  # Likewise, the identities of functions' code.
         self.has_run_unseen_code = False
         self.raiser: types.FrameType | None = None  # The frame that last began a `raise`.
 
@@ -315,8 +309,8 @@ class Capture(Sealed):
             raise Unsupported(f"it catches a NameError after a loop: {error}")
 
     @contextlib.contextmanager
-    def inside(self, roller: Roller | None) -> Iterator[None]:
-        self.rolling.append(roller)
+    def inside(self, body: Trials | None) -> Iterator[None]:
+        self.rolling.append(body)
         try:
             yield
         finally:
@@ -327,22 +321,22 @@ class Capture(Sealed):
 
     def expect_growth(self, items: Any, index: Any) -> None:
         """A run-time index that runs past the end of a list means that the steps append to it."""
-        roller = next((roller for roller in reversed(self.rolling) if roller), None)
-        if roller is None or type(items) is not list or not roller.before.existed(items):
+        body = next((body for body in reversed(self.rolling) if body), None)
+        if body is None or type(items) is not list or not body.before.existed(items):
             return
         if any(isinstance(item, segments.Pending) for item in items):
             return
-        position, count = index - roller.index, segments.length(self, items)
+        position, count = index - body.index, segments.length(self, items)
         if isinstance(position, int) and isinstance(count, int) and 0 <= position < count:
-            if roller.trips is None or (position + roller.trips <= count) is not True:
+            if body.trips is None or (position + body.trips <= count) is not True:
                 raise segments.Growing(items, depth=count - position)
 
     def fill(self, items: Any, index: Any, value: Any) -> bool:
         """`items[index] = value`, if each step of the innermost loop stores one place further."""
-        roller = self.rolling[-1] if self.rolling else None
-        if roller is None or index.is_backed or type(items) is not list:
+        body = self.rolling[-1] if self.rolling else None
+        if body is None or index.is_backed or type(items) is not list:
             return False
-        growth, offset = roller.growths.get(id(items)), index - roller.index
+        growth, offset = body.growths.get(id(items)), index - body.index
         if isinstance(offset, Number) and not offset.is_backed:
             return False
         if growth is None or growth.offset is None:

@@ -550,15 +550,15 @@ def carried_int_picks_a_dimension(xs, w):
 def check_lengths(function, lengths):
     compiled = autodiff.jit(function, strict=True)
     for length in lengths:
-        args = leaf(length, 3, dtype=torch.float32), leaf(3)
+        args = leaf(length, 3), leaf(3)
         assert_like_eager(function, args, compiled=compiled)
     return compiled
 
 
 @pytest.mark.parametrize("function", ROLLED)
 def test_rolled(function):
-    compiled = check_lengths(function, (6, 9, 7, 1))
-    assert compiled.compilations <= 3
+    compiled = check_lengths(function, (6, 9, 7))
+    assert compiled.compilations <= 2
     assert all(loop.rolled for loop in compiled.explain(leaf(8, 3), leaf(3)).loops)
     short, long = (kinds(function, leaf(n, 3), leaf(3)) for n in (40, 400))
     assert "prim::Loop" in short
@@ -572,10 +572,7 @@ def test_right_even_if_unrolled(function):
 
 @pytest.mark.parametrize("function", [over_a_tensor, state_starts_as_none, read_back_by_index])
 def test_lengths_from_one_to_fifty_compile_three_times_at_most(function):
-    compiled = autodiff.jit(function, strict=True)
-    for length in range(1, 51):
-        compiled(torch.randn(length, 3), torch.randn(3))
-    assert compiled.compilations <= 3
+    assert check_lengths(function, range(1, 51)).compilations <= 3
 
 
 def gains_a_dimension(x, n):

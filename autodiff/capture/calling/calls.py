@@ -12,15 +12,20 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_globals
 
-from autodiff.capture import attributes, containers, natives, opaque, places, recipes
-from autodiff.capture.either import Either, both_ways
-from autodiff.capture.expressions import FRAME
-from autodiff.capture.guards import is_framework, is_library_file
-from autodiff.capture.iteration import Lazy
-from autodiff.capture.models import MODELS
-from autodiff.capture.source import is_recompiled
-from autodiff.capture.statements import Rewritten, rewrite
-from autodiff.capture.structure import Record, Sealed
+from autodiff.capture.calling import (
+    iterable_models,  # noqa: F401  (It adds to MODELS.)
+    natives,
+    opaque,
+    recipes,
+)
+from autodiff.capture.calling.models import MODELS
+from autodiff.capture.control.either import Either, both_ways
+from autodiff.capture.objects import attributes, containers, places
+from autodiff.capture.objects.guards import is_framework, is_library_file
+from autodiff.capture.objects.iteration import Lazy
+from autodiff.capture.objects.structure import Record, Sealed
+from autodiff.capture.rewriting.expressions import FRAME
+from autodiff.capture.rewriting.statements import Rewritten, rewrite
 from autodiff.capture.tensors.host import Unsupported
 
 if TYPE_CHECKING:
@@ -178,10 +183,13 @@ def _instrumented(
     capture: Capture, function: Any, rewritten: Rewritten, given: int, push: Any
 ) -> Any:
     code, outside = function.__code__, capture.outside
+    capture.own_code |= rewritten.defines
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     defaults, keyword_defaults = function.__defaults__, function.__kwdefaults__
     if cells and not (
-        is_recompiled(code) or capture.has_run_unseen_code or is_framework(function.__module__)
+        id(code) in capture.own_code
+        or capture.has_run_unseen_code
+        or is_framework(function.__module__)
     ):
         outside.fix(function, function.__name__)  # Nothing in this call can have made it.
     if (source := outside.source_of(function)) is not None:

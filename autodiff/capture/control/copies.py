@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from autodiff.capture import places
+from autodiff.capture.objects import places
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.memory import Mark, Storage
 from autodiff.ir.errors import Location

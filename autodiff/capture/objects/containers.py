@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture import iteration, places, recipes, segments
-from autodiff.capture.places import MISSING
-from autodiff.capture.structure import assemble, take_apart
+from autodiff.capture.calling import recipes
+from autodiff.capture.control import segments
+from autodiff.capture.objects import iteration, places
+from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.structure import assemble, take_apart
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 

@@ -12,9 +12,14 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from autodiff.capture.expressions import FRAME, ExpressionRewriter, shape_of
-from autodiff.capture.liveness import Site, mangle
-from autodiff.capture.source import Definition, compile_definition, definition_of
+from autodiff.capture.rewriting.expressions import FRAME, ExpressionRewriter, shape_of
+from autodiff.capture.rewriting.liveness import Site, mangle
+from autodiff.capture.rewriting.source import (
+    Definition,
+    compile_definition,
+    definition_of,
+    nested_identities,
+)
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _YIELDS = (ast.Yield, ast.YieldFrom)
@@ -24,6 +29,7 @@ _ENDINGS = (ast.Return, ast.Break, ast.Continue, ast.Raise)
 class Rewritten(NamedTuple):
     code: CodeType
     sites: list[Site]
+    defines: frozenset[int]  # The identities of the code nested in it.
 
 
 def rewrite(code: CodeType, pushes: bool = False) -> Rewritten | None:
@@ -41,7 +47,8 @@ def rewrite(code: CodeType, pushes: bool = False) -> Rewritten | None:
         tree.body = rewriter.visit(tree.body)
     else:
         tree.body = rewriter.function_body(tree.body)
-    return Rewritten(compile_definition(tree, code, [FRAME]), rewriter.sites)
+    compiled = compile_definition(tree, code, [FRAME])
+    return Rewritten(compiled, rewriter.sites, nested_identities(compiled))
 
 
 class StatementRewriter(ExpressionRewriter):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from autodiff.capture.source import class_name_of, definition_of
+from autodiff.capture.rewriting.source import class_name_of, definition_of
 from autodiff.ir.errors import Location
 
 Names = frozenset[str]

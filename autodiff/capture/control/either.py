@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
-from autodiff.capture.structure import Record
+from autodiff.capture.objects.structure import Record
 from autodiff.capture.tensors.host import Unsupported
 
 if TYPE_CHECKING:

@@ -12,14 +12,14 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_globals
 
-from autodiff.capture import places
-from autodiff.capture.either import splits
-from autodiff.capture.guards import is_framework, is_library_file
-from autodiff.capture.places import MISSING
-from autodiff.capture.structure import ATOMS, Record, Sealed
+from autodiff.capture.control.either import splits
+from autodiff.capture.objects import places
+from autodiff.capture.objects.guards import is_framework, is_library_file
+from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.structure import ATOMS, Record, Sealed
+from autodiff.capture.objects.text import Text
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
-from autodiff.capture.text import Text
 
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture import containers, iteration, opaque, places, text
-from autodiff.capture.either import splits
-from autodiff.capture.iteration import Range
-from autodiff.capture.places import MISSING
-from autodiff.capture.structure import ATOMS, is_same
+from autodiff.capture.calling import opaque
+from autodiff.capture.control.either import splits
+from autodiff.capture.objects import containers, iteration, places, text
+from autodiff.capture.objects.iteration import Range
+from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.structure import ATOMS, is_same
+from autodiff.capture.objects.text import Text
 from autodiff.capture.tensors.numbers import Number
-from autodiff.capture.text import Text
 
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture

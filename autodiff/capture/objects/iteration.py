@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from autodiff.capture import places, recipes, segments
-from autodiff.capture.either import splits
-from autodiff.capture.expressions import Shape
-from autodiff.capture.segments import RUNS, has_runs
-from autodiff.capture.structure import Record, Sealed
-from autodiff.capture.templates import Compound
+from autodiff.capture.calling import recipes
+from autodiff.capture.control import segments
+from autodiff.capture.control.either import splits
+from autodiff.capture.control.segments import RUNS, has_runs
+from autodiff.capture.control.templates import Compound
+from autodiff.capture.objects import places
+from autodiff.capture.objects.structure import Record, Sealed
+from autodiff.capture.rewriting.expressions import Shape
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 from autodiff.ir.types import TensorType
@@ -211,7 +213,7 @@ def table_item(capture: Capture, items: list[Any], index: Any) -> Any:
     if len(items) > 1 and not has_runs(items) and type(items[0]) is float:
         if all(type(item) is float for item in items):
             return torch.tensor(items, dtype=torch.float64, device="cpu")[index].item()
-    trips = next((roller.trips for roller in reversed(capture.rolling) if roller), None)
+    trips = next((body.trips for body in reversed(capture.rolling) if body), None)
     one_step_each = isinstance(trips, int) and trips <= len(items) < _SHORTEST_TABLE
     if has_runs(items) or not one_step_each:
         return segments.item_at(capture, items, index)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from autodiff.capture.either import Either
-from autodiff.capture.places import MISSING
-from autodiff.capture.structure import Form, Sealed, assemble, is_atom, is_same, take_apart
+from autodiff.capture.control.either import Either
+from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.structure import Form, Sealed, assemble, is_atom, is_same, take_apart
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 from autodiff.ir.types import BOOL, FLOAT, INT, TensorType

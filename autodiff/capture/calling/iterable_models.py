@@ -1,228 +1,24 @@
-"""Stand-ins for the built-in functions that would see through proxies, or read without guards.
-
-Each takes the capture first. One that returns `NotImplemented` leaves the call to the usual path.
-"""
+"""Stand-ins for the functions that take iterables, so that a symbolic length stays symbolic."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
-import operator
 import types
-import warnings
-import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
-from autodiff.capture import (
-    attributes,
-    containers,
-    iteration,
-    natives,
-    operators,
-    places,
-    recipes,
-    segments,
-)
-from autodiff.capture.iteration import Lazy
-from autodiff.capture.places import MISSING
-from autodiff.capture.segments import Segment, has_runs
-from autodiff.capture.structure import assemble, is_atom
-from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.calling import recipes
+from autodiff.capture.calling.models import Model, models
+from autodiff.capture.control import segments
+from autodiff.capture.control.segments import Segment, has_runs
+from autodiff.capture.objects import containers, iteration, operators
+from autodiff.capture.objects.iteration import Lazy
 from autodiff.capture.tensors.numbers import Number
 
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
-
-Model = Callable[..., Any]
-
-MODELS: dict[int, Model] = {}
-"""By the identity of what each stands for."""
-
-
-def models(*callees: Any) -> Callable[[Model], Model]:
-    def register(model: Model) -> Model:
-        MODELS.update(dict.fromkeys(map(id, callees), model))
-        return model
-
-    return register
-
-
-def _direct(callee: Any) -> Model:
-    return lambda capture, /, *args, **kwargs: callee(*args, **kwargs)
-
-
-_callee: Any
-for _callee in (
-    *(super, slice, issubclass, object, functools.partial, types.SimpleNamespace, types.MethodType),
-    *(staticmethod, classmethod, property, object.__new__, object.__init__, dict.__new__),
-    *(functools.wraps, functools.update_wrapper, weakref.ref),
-):
-    models(_callee)(_direct(_callee))
-
-for _callee, _model in (
-    (len, operators.length),
-    (range, iteration.make_range),
-    (zip, iteration.zip_),
-    (enumerate, iteration.enumerate_),
-    (reversed, iteration.reversed_),
-    (list, iteration.to_list),
-    (operator.getitem, operators.get_item),
-    (operator.setitem, operators.set_item),
-    (operator.contains, operators.contains),
-    (object.__getattribute__, attributes.default_lookup),
-    (type.__getattribute__, attributes.default_lookup),
-    (object.__setattr__, attributes.default_store),
-    (object.__delattr__, attributes.default_store),
-    (nn.Module.__getattr__, attributes.module_lookup),
-    (nn.Module.__setattr__, attributes.module_store),
-    (warnings.warn, natives.warn),
-    (torch.unbind, iteration.unbind),
-    (torch.Tensor.unbind, iteration.unbind),
-    (torch.chunk, iteration.chunk),
-    (torch.Tensor.chunk, iteration.chunk),
-):
-    models(_callee)(_model)
-
-
-def _operator(kind: str) -> Model:
-    return lambda capture, left, right: operators.binary(capture, kind, left, right)
-
-
-for _kind, _name in {**operators.ARITHMETIC, **operators.COMPARISONS}.items():
-    models(getattr(operator, f"__{_name}__"))(_operator(_kind))
-
-
-# Types and attributes.
-
-
-@models(isinstance)
-def _isinstance(capture: Capture, item: Any, classes: Any) -> bool:
-    visible = capture.visible_type(item)
-    if visible is type(item) or isinstance(item, torch.Tensor):
-        return isinstance(item, classes)
-    return issubclass(visible, classes)
-
-
-@models(type)
-def _type(capture: Capture, *args: Any) -> Any:
-    if len(args) != 1:
-        raise Unsupported("a class is defined inside the function")
-    return capture.visible_type(args[0])
-
-
-@models(callable)
-def _callable(capture: Capture, item: Any) -> bool:
-    return callable(item)
-
-
-@models(hash)
-def _hash(capture: Capture, item: Any) -> int:
-    return hash(capture.key(item))
-
-
-@models(id)
-def _id(capture: Capture, item: Any) -> int:
-    capture.outside.hashed(item)
-    return id(item)
-
-
-@models(getattr)
-def _getattr(capture: Capture, item: Any, name: Any, default: Any = MISSING) -> Any:
-    try:
-        return capture.attribute(item, capture.concrete(name))
-    except AttributeError:
-        if default is MISSING:
-            raise
-        return default
-
-
-@models(hasattr)
-def _hasattr(capture: Capture, item: Any, name: Any) -> bool:
-    return _getattr(capture, item, name, _hasattr) is not _hasattr
-
-
-@models(setattr)
-def _setattr(capture: Capture, item: Any, name: Any, value: Any) -> None:
-    attributes.set_attribute(capture, item, capture.concrete(name), value)
-
-
-@models(delattr)
-def _delattr(capture: Capture, item: Any, name: Any) -> None:
-    _setattr(capture, item, name, MISSING)
-
-
-@models(vars)
-def _vars(capture: Capture, item: Any) -> Any:
-    return capture.attribute(item, "__dict__")
-
-
-@models(copy.copy)
-def _copy(capture: Capture, item: Any) -> Any:
-    if is_atom(item) or isinstance(item, Number):
-        return item
-    customized = any(
-        isinstance(places.class_attribute(type(item), name), types.FunctionType)
-        for name in ("__copy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
-    )
-    parts = None if customized else capture.take_apart(item)
-    return NotImplemented if parts is None else assemble(*parts)
-
-
-# Numbers and text.
-
-
-def _conversion(function: Any, method: str) -> Model:
-    def convert(capture: Capture, *args: Any, **kwargs: Any) -> Any:
-        if args and places.is_python_class(type(args[0])):
-            if not isinstance(args[0], (torch.Tensor, Number)):
-                if isinstance(places.class_attribute(type(args[0]), method), types.FunctionType):
-                    return capture.call_method(args[0], method, *args[1:])
-        return capture.apply(function, *map(capture.concrete, args), **kwargs)
-
-    return convert
-
-
-for _callee in (int, float, abs, round):
-    models(_callee)(_conversion(_callee, f"__{_callee.__name__}__"))
-models(operator.index)(lambda capture, n: n if isinstance(n, torch.SymInt) else NotImplemented)
-
-
-@models(bool, operator.truth)
-def _bool(capture: Capture, item: Any = False) -> Any:
-    return operators.truth(capture, item)
-
-
-@models(str)
-def _str(capture: Capture, *args: Any, **kwargs: Any) -> Any:
-    return capture.format(args[0], ord("s"), "") if len(args) == 1 else NotImplemented
-
-
-@models(repr)
-def _repr(capture: Capture, item: Any) -> Any:
-    return capture.format(item, ord("r"), "")
-
-
-@models(format)
-def _format(capture: Capture, item: Any, spec: str = "") -> Any:
-    return capture.format(item, -1, spec)
-
-
-@models(str.format)
-def _format_fields(capture: Capture, *args: Any, **kwargs: Any) -> Any:
-    return capture.formatted(str.format, *args, **kwargs)
-
-
-@models(print)
-def _print(capture: Capture, *args: Any, **kwargs: Any) -> None:
-    capture.replay(print, args, kwargs)
-
-
-# Iterables.
 
 
 @models(iter)

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from autodiff.capture import opaque, places
-from autodiff.capture.structure import is_atom, take_apart
+from autodiff.capture.calling import opaque
+from autodiff.capture.objects import places
+from autodiff.capture.objects.structure import is_atom, take_apart
 from autodiff.capture.tensors.host import Source, Unsupported
 from autodiff.capture.tensors.numbers import Number
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from attrs import define
 
-from autodiff.capture import places, segments
-from autodiff.capture.segments import Maybe, Pending, Segment
-from autodiff.capture.snapshots import Change
-from autodiff.capture.templates import Mismatch, Template
+from autodiff.capture.control import segments
+from autodiff.capture.control.segments import Maybe, Pending, Segment
+from autodiff.capture.control.snapshots import Change
+from autodiff.capture.control.templates import Mismatch, Template
+from autodiff.capture.objects import places
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 from autodiff.ir import ops
@@ -172,6 +173,10 @@ class Growth:
             self.holder.insert(0, pending)
         else:
             capture.outside.append(self.holder, [pending])
+
+    def reset(self) -> None:
+        if self.rebound is not None:
+            self.holder[:] = self.rebound.old
 
     def publish(self, capture: Capture) -> Any:
         """Give the rebound variable a copy of the list."""

@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from attrs import Factory, define, evolve
 
-from autodiff.capture import places
-from autodiff.capture.guards import GuardCode, is_framework
-from autodiff.capture.places import MISSING
-from autodiff.capture.structure import FIXED, assemble, is_atom, take_apart
+from autodiff.capture.objects import places
+from autodiff.capture.objects.guards import GuardCode, is_framework
+from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.structure import FIXED, assemble, is_atom, take_apart
 from autodiff.capture.tensors.host import Source, Unsupported
 
 if TYPE_CHECKING:
-    from autodiff.capture.snapshots import Snapshot
+    from autodiff.capture.control.snapshots import Snapshot
     from autodiff.capture.tensors.tracer import Tracer
 
 

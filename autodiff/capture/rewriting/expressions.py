@@ -10,8 +10,8 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from autodiff.capture.liveness import Site, mangle
-from autodiff.capture.source import class_name_of
+from autodiff.capture.rewriting.liveness import Site, mangle
+from autodiff.capture.rewriting.source import class_name_of
 
 FRAME = "@"
 

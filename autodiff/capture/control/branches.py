@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from attrs import Factory, define
 
-from autodiff.capture import jumps, places, segments, speculation
-from autodiff.capture.jumps import BREAK, CONTINUE, ONWARD, RETURN, Jump
-from autodiff.capture.liveness import Exits, Site
-from autodiff.capture.places import MISSING
-from autodiff.capture.segments import Maybe, Segment
-from autodiff.capture.snapshots import Addition, Change, Changes, Snapshot
-from autodiff.capture.structure import take_apart
-from autodiff.capture.templates import ANY, Mismatch, Slot, Template, needs_number
+from autodiff.capture.control import jumps, segments, speculation
+from autodiff.capture.control.jumps import BREAK, CONTINUE, ONWARD, RETURN, Jump
+from autodiff.capture.control.segments import Maybe, Segment
+from autodiff.capture.control.snapshots import Addition, Change, Changes, Snapshot
+from autodiff.capture.control.templates import ANY, Mismatch, Slot, Template, needs_number
+from autodiff.capture.objects import places
+from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.structure import take_apart
+from autodiff.capture.rewriting.liveness import Exits, Site
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from autodiff.capture import attributes, containers, iteration, places
-from autodiff.capture.guards import is_framework, is_library_file
-from autodiff.capture.structure import FIXED, Record, Sealed, is_atom, take_apart
+from autodiff.capture.objects import attributes, containers, iteration, places
+from autodiff.capture.objects.guards import is_framework, is_library_file
+from autodiff.capture.objects.structure import FIXED, Record, Sealed, is_atom, take_apart
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 

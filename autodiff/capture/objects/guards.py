@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import sysconfig
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from autodiff.capture.places import MISSING
+from autodiff.capture.objects.places import MISSING
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_PACKAGE = f"{Path(__file__).absolute().parents[2]}{os.sep}"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 

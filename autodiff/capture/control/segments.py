@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture.structure import Record, Sealed, is_atom
-from autodiff.capture.templates import Mismatch, Template
+from autodiff.capture.control.templates import Mismatch, Template
+from autodiff.capture.objects.structure import Record, Sealed, is_atom
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir import ops
 from autodiff.ir.types import CPU, TensorType

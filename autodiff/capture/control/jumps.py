@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autodiff.capture.templates import ANY
+from autodiff.capture.control.templates import ANY
 from autodiff.ir import ops
 
 if TYPE_CHECKING:

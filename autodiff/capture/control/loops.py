@@ -6,15 +6,18 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autodiff.capture import branches, iteration, jumps, recipes, segments
-from autodiff.capture.branches import Variables
-from autodiff.capture.carrying import is_invariant
-from autodiff.capture.guards import is_library_file
-from autodiff.capture.iteration import Lazy, Steps
-from autodiff.capture.jumps import BREAK, CONTINUE, FINISHED, ONWARD, Jump
-from autodiff.capture.liveness import Exits, Site
-from autodiff.capture.rolling import Counted, Once, Plain, Roller
-from autodiff.capture.templates import Mismatch, needs_number
+from autodiff.capture.calling import recipes
+from autodiff.capture.control import branches, jumps, segments
+from autodiff.capture.control.branches import Variables
+from autodiff.capture.control.carrying import is_invariant
+from autodiff.capture.control.jumps import BREAK, CONTINUE, FINISHED, ONWARD, Jump
+from autodiff.capture.control.rolling import RolledLoop
+from autodiff.capture.control.templates import Mismatch, needs_number
+from autodiff.capture.control.trials import Counted, Once, Plain, Trials
+from autodiff.capture.objects import iteration
+from autodiff.capture.objects.guards import is_library_file
+from autodiff.capture.objects.iteration import Lazy, Steps
+from autodiff.capture.rewriting.liveness import Exits, Site
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir.errors import Location
 
@@ -197,13 +200,14 @@ class SourceLoop:
         """None on success."""
         capture = self.capture
         try:
-            roller = Roller(capture, self.variables, step, trips, self.ending, self.taken > 0)
-            self.ending = roller.roll(self.location)
+            body = Trials(capture, self.variables, step, trips, self.ending, self.taken > 0)
+            body.settle(self.location)
+            self.ending = (loop := RolledLoop(body)).emit(self.location)
         except segments.Growing:
             raise
         except (Exception, Unsupported) as error:
             return error
-        if roller.has_leftovers and (trips is None or is_invariant(trips)):
+        if loop.has_leftovers and (trips is None or is_invariant(trips)):
             capture.suspects.append(self.site)
         self._report(rolled=True)
         return None

@@ -1,4 +1,4 @@
-"""Rolls the steps of one loop into a `prim::Loop`.
+"""Turns the step of one loop into the body of a `prim::Loop`.
 
 The step is run on trial, with a run-time index, to see what it changes. Those places are given
 stand-ins and it is run again, until a trial finds nothing new. That trial is the loop's body.
@@ -6,15 +6,14 @@ stand-ins and it is run again, until a trial finds nothing new. That trial is th
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture import jumps, places, segments
-from autodiff.capture.branches import Variables, check_scope, placeholder
-from autodiff.capture.carrying import (
+from autodiff.capture.control import jumps, segments
+from autodiff.capture.control.branches import Variables, check_scope
+from autodiff.capture.control.carrying import (
     Carried,
     Concatenation,
     Growth,
@@ -25,28 +24,28 @@ from autodiff.capture.carrying import (
     size_of,
     stride_between,
 )
-from autodiff.capture.copies import Aliased
-from autodiff.capture.jumps import Jump
-from autodiff.capture.places import MISSING
-from autodiff.capture.segments import Growing
-from autodiff.capture.snapshots import Change, Changes, Snapshot
-from autodiff.capture.structure import is_same
-from autodiff.capture.templates import ANY, Mismatch, Template
+from autodiff.capture.control.copies import Aliased
+from autodiff.capture.control.jumps import Jump
+from autodiff.capture.control.segments import Growing
+from autodiff.capture.control.sharing import find_sharing
+from autodiff.capture.control.snapshots import Change, Changes, Snapshot
+from autodiff.capture.control.templates import ANY, Mismatch, Template
+from autodiff.capture.objects import places
+from autodiff.capture.objects.structure import is_same
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder
 from autodiff.ir.errors import Location
-from autodiff.ir.graph import Block, Value
-from autodiff.ir.ops.control import UNBOUNDED, Loop
-from autodiff.ir.sizes import as_symbol, split_linear, substitute
+from autodiff.ir.graph import Block
+from autodiff.ir.ops.control import UNBOUNDED
+from autodiff.ir.sizes import as_symbol, split_linear
 from autodiff.ir.types import INT, TensorType
-from autodiff.passes.loops.counting import count_trips
 
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
 
 _MOST_TRIALS = 12
-_CODE, _VALUE, _TRIPS = "the way out", "the result", "the count of steps"
+CODE, VALUE, TRIPS = "the way out", "the result", "the count of steps"
 
 
 class Plain(Unsupported):
@@ -65,7 +64,7 @@ class Counted(Unsupported):
         self.trips = trips
 
 
-class Roller:
+class Trials:
     """`step(index)` returns how it ended. `trips` is None for a `while` loop."""
 
     def __init__(
@@ -90,7 +89,7 @@ class Roller:
         is_optional = entry is None and (trips is None or is_invariant(trips))
         self.is_bookkeeping = None if is_optional else False
         start = jumps.spelled_out(entry)
-        self.own: dict[Any, Any] = {_CODE: start.code, _VALUE: start.value, _TRIPS: 0}
+        self.own: dict[Any, Any] = {CODE: start.code, VALUE: start.value, TRIPS: 0}
         self.kinds = start.kinds
         self.carried: dict[tuple[int, Any], Carried] = {}
         self.dead: dict[int, Any] = {}
@@ -99,10 +98,9 @@ class Roller:
         self.template = Template(capture)
         self.published: list[Any] = []
         self.needs_a_step = False  # Whether some variable has no value before the first step.
-        self.has_leftovers = False  # Whether run-time numbers or segments outlive the loop.
 
-    def roll(self, location: Location) -> Jump | None:
-        """If it raises, nothing has changed."""
+    def settle(self, location: Location) -> None:
+        """Write `block`. Python's state and the tensors' are left as they were."""
         capture = self.capture
         reports, watched = len(capture.loops), capture.copies.position()
         with Snapshot(capture, self._roots()) as self.before:
@@ -129,7 +127,6 @@ class Roller:
                     break
             else:
                 raise Unsupported("what a step changes does not settle")
-        return self._finish(location)
 
     def _roots(self) -> list[Any]:
         return [
@@ -178,7 +175,7 @@ class Roller:
             key: Rows(capture, addition.path, addition.items)
             for key, addition in changes.additions.items()
         }
-        self._check_sharing()
+        self.sharing = find_sharing(self)
         capture.copies.check(watched, self.inside.mark)
         self._close(ending)
         return True
@@ -194,7 +191,7 @@ class Roller:
         """Put a stand-in in every place that is known to change."""
         capture, tracer, block = self.capture, self.tracer, self.block
         for growth in self.growths.values():
-            self._reset(growth)
+            growth.reset()
             self._cut_to_offset(growth)
             place = id(self.own), id(growth.holder)
             if growth.depth and place not in self.carried:
@@ -221,10 +218,6 @@ class Roller:
             growth.begin_step(capture, self.index, self.own.get(key, ()))
         self.published = [growth.publish(capture) for growth in self.growths.values()]
 
-    def _reset(self, growth: Growth) -> None:
-        if growth.rebound is not None:
-            growth.holder[:] = growth.rebound.old
-
     def _outside_body(self, function: Callable[[Capture], Any]) -> Any:
         outer = builder().outer
         assert outer is not None
@@ -249,12 +242,12 @@ class Roller:
     def _record_own(self, ending: Jump | None) -> None:
         if ending is not None:
             self.kinds |= ending.kinds
-            self.own[_CODE] = ending.code
+            self.own[CODE] = ending.code
             if ending.value is not ANY:
-                self.own[_VALUE] = ending.value
+                self.own[VALUE] = ending.value
         if len(self.kinds) > 1:
-            self.own[_CODE] = jumps.spelled_out(ending).code
-            self.own[_TRIPS] = self.index + 1
+            self.own[CODE] = jumps.spelled_out(ending).code
+            self.own[TRIPS] = self.index + 1
         for key, growth in self.growths.items():
             if growth.depth:
                 latest = range(-growth.depth, 0)
@@ -372,52 +365,6 @@ class Roller:
             if isinstance(fall, int) and fall < 0 and is_invariant(start):
                 raise Counted(start // -fall + 2 if start >= 0 else 1)
 
-    def _check_sharing(self) -> None:
-        """Only values pass between steps, so no write may reach one by another name."""
-        tracer, slots = self.tracer, self.template.slots
-        written = {storage.root for storage in self.inside.written_storages()}
-        handed_on = [slot.last for slot in slots if isinstance(slot.type, TensorType)]
-        listed = [leaf for rows in self.rows.values() for leaf in rows.tensors]
-        owners = Counter(map(tracer.storage_of, (*handed_on, *listed)))
-        for tensor in (*handed_on, *listed):
-            if tracer.storage_of(tensor) in written and self.before.existed(tensor):
-                raise Aliased("a step hands on a view of a tensor that the loop writes in place")
-        self.sources = [tensor for tensor in (*handed_on, *listed) if self.before.existed(tensor)]
-        self.shared_slots = set()
-        own = {tracer.storage_of(s) for s in self.stand_ins if isinstance(s, torch.Tensor)}
-        for at, (slot, stand_in) in enumerate(zip(slots, self.stand_ins, strict=True)):
-            if not isinstance(slot.type, TensorType):
-                continue
-            initial, storage = slot.samples[0], tracer.storage_of(slot.last)
-            is_shared = owners[storage] > 1 or self.before.existed(slot.last)
-            if is_shared or storage in own:
-                self.shared_slots.add(at)
-            if initial is not ANY and owners[tracer.storage_of(stand_in)]:
-                self.sources.append(initial)
-            if tracer.storage_of(stand_in) in written:
-                if is_shared:
-                    raise Aliased(f"`{slot.path}` is changed in place, and other names share it")
-                if not self.has_peeled:
-                    raise Mismatch(slot.path, "the caller's tensor", "the last step's")
-            if initial is not ANY and tracer.storage_of(initial) in written:
-                raise Mismatch(slot.path, "written in place", "replaced")
-        items = {
-            id(sample)
-            for rows in self.rows.values()
-            for samples in (rows.template.mutable.values() if rows.template else ())
-            for sample in samples
-        }
-        self.shared_objects = [
-            at
-            for at, samples in self.template.mutable.items()
-            if id(samples[-1]) in items or self.before.existed(samples[-1])
-        ]
-        self.sources += [
-            samples[-1]
-            for samples in self.template.mutable.values()
-            if self.before.existed(samples[-1])
-        ]
-
     def _close(self, ending: Jump | None) -> None:
         """Give the body its results."""
         capture, tracer, block = self.capture, self.tracer, self.block
@@ -438,92 +385,3 @@ class Roller:
                 self.stacked.append(piece)
                 results += tail
         block.set_results(results)
-
-    # After the loop.
-
-    def _finish(self, location: Location) -> Jump | None:
-        capture, tracer, slots = self.capture, self.tracer, self.template.slots
-        enters = jumps.goes_on(capture, self.entry)
-        if self.needs_a_step:
-            reason = "a loop that sets a variable takes no step"
-            capture.assume(enters, reason)
-            capture.assume(self.trips is None or self.trips > 0, reason)
-        initials = [
-            placeholder(slot.type) if slot.samples[0] is ANY else tracer.value_of(slot.samples[0])
-            for slot in slots
-        ]
-        initials += [storage.read() for storage in self.storages]
-        for entry in self.carried.values():
-            if entry.joined is not None and entry.joined.depth:
-                initials.append(entry.joined.last_rows(tracer.value_of(entry.samples[0])))
-        types = [parameter.type for parameter in self.block.parameters[1:]]
-        inputs = [self.limit, tracer.value_of(enters), *initials]
-        loop = Loop(builder().insert(ops.loop, inputs, types, [self.block]))
-        loop.node.location = location
-        if self.stacked and not loop.is_counted:
-            if capture.rolling:
-                self._abandon(loop)
-            count_trips(loop)
-        stacks = [tracer.wrap(loop.add_stack(value)) for value in self.stacked]
-        self._hand_on(loop.finals, stacks)
-        return jumps.jump(self.kinds, self.own[_CODE], self.own[_VALUE])
-
-    def _abandon(self, loop: Loop) -> None:
-        loop.node.erase()
-        raise Unsupported("a list's length depends on data inside another loop")
-
-    def _hand_on(self, finals: list[Value], stacks: list[torch.Tensor]) -> None:
-        capture, tracer, template = self.capture, self.tracer, self.template
-        for storage, value in zip(self.storages, finals[len(template.slots) :], strict=False):
-            tracer.set_stored(storage, value)
-        leaves = [
-            self._final(slot, value) for slot, value in zip(template.slots, finals, strict=False)
-        ]
-        built = template.build_all(leaves)
-        shared = [leaves[at] for at in self.shared_slots] + [
-            built[at] for at in self.shared_objects
-        ]
-        capture.copies.watch([*shared, *self.sources], "a value that a loop hands on")
-        general = [entry for entry in self.carried.values() if entry.is_general]
-        for entry, root in zip(general, template.roots, strict=True):
-            self.outside.write(entry.holder, entry.key, built[root])
-        for holder in self.dead.values():
-            self.outside.write(holder, None, MISSING)
-        for key, rows in self.rows.items():
-            own, stacks = stacks[: len(rows.leaves)], stacks[len(rows.leaves) :]
-            self._extend(self.growths[key], rows.segment(own, self.growths[key].in_front))
-        taken = self.trips if len(self.kinds) == 1 else self.own[_TRIPS]
-        for entry in self.carried.values():
-            if entry.stride is not None:
-                self.outside.write(entry.holder, entry.key, entry.samples[0] + entry.stride * taken)
-            elif entry.joined is not None:
-                with torch.enable_grad():
-                    whole = entry.joined.finish(capture, entry.samples[0], stacks.pop(0))
-                self.outside.write(entry.holder, entry.key, whole)
-        numbers = any(not isinstance(slot.type, TensorType) for slot in template.slots)
-        self.has_leftovers = numbers or bool(self.rows or shared or self.sources)
-
-    def _final(self, slot: Any, value: Value) -> Any:
-        """An int that depends on the index alone is known without running the loop."""
-        last, numbers = slot.last, self.tracer.numbers
-        if slot.type == INT and len(self.kinds) == 1 and is_invariant(self.trips):
-            if isinstance(last, torch.SymInt):
-                at_end: Any = {as_symbol(self.index.size): self.limit - 1}
-                last = numbers.from_size(substitute(last.size, at_end))  # type: ignore[attr-defined]
-            if is_invariant(last):
-                return last
-        return self.tracer.wrap(value, like=like(last, slot.type))
-
-    def _extend(self, growth: Growth, run: Any) -> None:
-        self._reset(growth)
-        if growth.in_front:
-            self.outside.open(growth.holder)
-            growth.holder.insert(0, run)
-        elif growth.offset is None:
-            self.outside.append(growth.holder, [run])
-        else:
-            self.outside.open(growth.holder)
-            end = growth.offset + self.trips
-            before, after = segments.cut_out(self.capture, growth.holder, growth.offset, end)
-            growth.holder[:] = [*before, run, *after]
-        growth.publish(self.capture)

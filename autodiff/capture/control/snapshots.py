@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from autodiff.capture import places
-from autodiff.capture.places import MISSING
-from autodiff.capture.structure import ATOMS, Sealed, is_same, take_apart
-from autodiff.capture.templates import Mismatch
+from autodiff.capture.control.templates import Mismatch
+from autodiff.capture.objects import places
+from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.structure import ATOMS, Sealed, is_same, take_apart
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 

@@ -15,7 +15,6 @@ from typing import Any
 
 Definition = ast.FunctionDef | ast.Lambda
 
-_OUTER = "@outer"
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 _FILLERS = {"NOP", "PUSH_NULL", "EXTENDED_ARG", "PRECALL"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
@@ -48,7 +47,7 @@ def compile_definition(node: Definition, like: CodeType, extra: Sequence[str] = 
     inner: ast.stmt = ast.Expr(node) if isinstance(node, ast.Lambda) else node
     module = ast.parse("def outer():\n  class owner: pass")
     outer: Any = module.body[0]
-    outer.name, owner = _OUTER, outer.body[0]
+    owner = outer.body[0]
     owner.name, owner.body = class_name_of(like), [inner]
     outer.body = [owner if owner.name else inner]
     ast.copy_location(inner, node)
@@ -66,9 +65,10 @@ def compile_definition(node: Definition, like: CodeType, extra: Sequence[str] = 
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
 
 
-def is_recompiled(code: CodeType) -> bool:
-    """Whether this is the code of a function that rewritten code defines."""
-    return code.co_qualname.startswith(_OUTER)
+def nested_identities(code: CodeType) -> frozenset[int]:
+    """Those of the code of every function that `code` may define."""
+    inner = _nested(code)
+    return frozenset(map(id, inner)).union(*map(nested_identities, inner))
 
 
 def _nested(code: CodeType) -> list[CodeType]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autodiff.capture.structure import Record
+from autodiff.capture.objects.structure import Record
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 

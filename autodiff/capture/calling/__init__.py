@@ -1,0 +1,1 @@
+"""What happens at a call: following it, standing in for it, or refusing it."""

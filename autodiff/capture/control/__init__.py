@@ -1,0 +1,1 @@
+"""Loops and branches: running their bodies on trial, and merging what they change."""

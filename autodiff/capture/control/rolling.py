@@ -1,0 +1,128 @@
+"""Emits the `prim::Loop` for a settled body, and gives Python the state that follows it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autodiff.capture.control import jumps, segments
+from autodiff.capture.control.branches import placeholder
+from autodiff.capture.control.carrying import (
+    Growth,
+    is_invariant,
+    like,
+)
+from autodiff.capture.control.jumps import Jump
+from autodiff.capture.control.templates import ANY
+from autodiff.capture.control.trials import CODE, TRIPS, VALUE, Trials
+from autodiff.capture.objects.places import MISSING
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.ir import ops
+from autodiff.ir.builder import builder
+from autodiff.ir.errors import Location
+from autodiff.ir.graph import Value
+from autodiff.ir.ops.control import Loop
+from autodiff.ir.sizes import as_symbol, substitute
+from autodiff.ir.types import INT, TensorType
+from autodiff.passes.loops.counting import count_trips
+
+if TYPE_CHECKING:
+    pass
+
+
+class RolledLoop:
+    def __init__(self, body: Trials) -> None:
+        self.body, self.capture = body, body.capture
+        self.tracer, self.outside = body.tracer, body.outside
+        self.has_leftovers = False  # Whether run-time numbers or copies outlive the loop.
+
+    def emit(self, location: Location) -> Jump | None:
+        body = self.body
+        capture, tracer, slots = self.capture, self.tracer, body.template.slots
+        enters = jumps.goes_on(capture, body.entry)
+        if body.needs_a_step:
+            reason = "a loop that sets a variable takes no step"
+            capture.assume(enters, reason)
+            capture.assume(body.trips is None or body.trips > 0, reason)
+        initials = [
+            placeholder(slot.type) if slot.samples[0] is ANY else tracer.value_of(slot.samples[0])
+            for slot in slots
+        ]
+        initials += [storage.read() for storage in body.storages]
+        for entry in body.carried.values():
+            if entry.joined is not None and entry.joined.depth:
+                initials.append(entry.joined.last_rows(tracer.value_of(entry.samples[0])))
+        types = [parameter.type for parameter in body.block.parameters[1:]]
+        inputs = [body.limit, tracer.value_of(enters), *initials]
+        loop = Loop(builder().insert(ops.loop, inputs, types, [body.block]))
+        loop.node.location = location
+        if body.stacked and not loop.is_counted:
+            if capture.rolling:
+                self._abandon(loop)
+            count_trips(loop)
+        stacks = [tracer.wrap(loop.add_stack(value)) for value in body.stacked]
+        self._hand_on(loop.finals, stacks)
+        return jumps.jump(body.kinds, body.own[CODE], body.own[VALUE])
+
+    def _abandon(self, loop: Loop) -> None:
+        loop.node.erase()
+        raise Unsupported("a list's length depends on data inside another loop")
+
+    def _hand_on(self, finals: list[Value], stacks: list[torch.Tensor]) -> None:
+        body = self.body
+        capture, tracer, template = self.capture, self.tracer, body.template
+        for storage, value in zip(body.storages, finals[len(template.slots) :], strict=False):
+            tracer.set_stored(storage, value)
+        leaves = [
+            self._final(slot, value) for slot, value in zip(template.slots, finals, strict=False)
+        ]
+        built = template.build_all(leaves)
+        shared = [leaves[at] for at in body.sharing.slots] + [
+            built[at] for at in body.sharing.objects
+        ]
+        capture.copies.watch([*shared, *body.sharing.sources], "a value that a loop hands on")
+        general = [entry for entry in body.carried.values() if entry.is_general]
+        for entry, root in zip(general, template.roots, strict=True):
+            self.outside.write(entry.holder, entry.key, built[root])
+        for holder in body.dead.values():
+            self.outside.write(holder, None, MISSING)
+        for key, rows in body.rows.items():
+            own, stacks = stacks[: len(rows.leaves)], stacks[len(rows.leaves) :]
+            self._extend(body.growths[key], rows.segment(own, body.growths[key].in_front))
+        taken = body.trips if len(body.kinds) == 1 else body.own[TRIPS]
+        for entry in body.carried.values():
+            if entry.stride is not None:
+                self.outside.write(entry.holder, entry.key, entry.samples[0] + entry.stride * taken)
+            elif entry.joined is not None:
+                with torch.enable_grad():
+                    whole = entry.joined.finish(capture, entry.samples[0], stacks.pop(0))
+                self.outside.write(entry.holder, entry.key, whole)
+        numbers = any(not isinstance(slot.type, TensorType) for slot in template.slots)
+        self.has_leftovers = numbers or bool(body.rows or shared or body.sharing.sources)
+
+    def _final(self, slot: Any, value: Value) -> Any:
+        """An int that depends on the index alone is known without running the loop."""
+        body = self.body
+        last, numbers = slot.last, self.tracer.numbers
+        if slot.type == INT and len(body.kinds) == 1 and is_invariant(body.trips):
+            if isinstance(last, torch.SymInt):
+                at_end: Any = {as_symbol(body.index.size): body.limit - 1}
+                last = numbers.from_size(substitute(last.size, at_end))  # type: ignore[attr-defined]
+            if is_invariant(last):
+                return last
+        return self.tracer.wrap(value, like=like(last, slot.type))
+
+    def _extend(self, growth: Growth, run: Any) -> None:
+        growth.reset()
+        if growth.in_front:
+            self.outside.open(growth.holder)
+            growth.holder.insert(0, run)
+        elif growth.offset is None:
+            self.outside.append(growth.holder, [run])
+        else:
+            self.outside.open(growth.holder)
+            end = growth.offset + self.body.trips
+            before, after = segments.cut_out(self.capture, growth.holder, growth.offset, end)
+            growth.holder[:] = [*before, run, *after]
+        growth.publish(self.capture)

@@ -1,0 +1,1 @@
+"""Python's objects under capture: guarded reads, recorded writes, and their protocols."""

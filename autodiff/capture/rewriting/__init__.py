@@ -1,0 +1,1 @@
+"""Finds a function's source, and rewrites it to call capture's hooks."""
