@@ -93,7 +93,8 @@ class Storage:
         origin: View | None = None,
         external: External | None = None,
     ) -> None:
-        self.value, self.origin, self.external = value, origin, external
+        self.value: Value | None = value
+        self.origin, self.external = origin, external
         self.root: Storage = self if origin is None else origin.storage.root
         self.whole = View(self, None, (), kind, layout)
         self.serial = -1 if external else next(_serials)
@@ -212,7 +213,8 @@ class Memory:
 
     def restore(self, mark: Mark) -> None:
         while len(self._journal) > mark.writes:
-            storage, storage.value = self._journal.pop()
+            storage, value = self._journal.pop()
+            storage.value = value
 
     def set(self, storage: Storage, value: Value) -> None:
         self._journal.append((storage, storage.value))
