@@ -60,12 +60,10 @@ class Variant:
             self.lives.pop(buffer, None)
 
     def _extend_lives(self, launch: Kernel | Product, at: int) -> None:
-        is_kernel = isinstance(launch, Kernel)
-        footprint = (
-            Footprint.of(*launch.body) if isinstance(launch, Kernel) else Footprint.of(launch)
-        )
+        kernel = launch if isinstance(launch, Kernel) else Kernel([], [launch])
+        footprint = Footprint.of(*kernel.body)
         for buffer in footprint.reads | footprint.writes:
-            copies = launch.programs if is_kernel and buffer in launch.private else 1
+            copies = kernel.programs if buffer in kernel.private else 1
             first = self.lives[buffer][1] if buffer in self.lives else at
             self.lives[buffer] = buffer.length * copies * buffer.dtype.itemsize, first, at
 

@@ -128,7 +128,9 @@ def _interpreted(graph: Graph, orders: Sequence[Order]) -> Runner:
 
 
 def _storage_of(tensor: torch.Tensor) -> int | None:
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else None
+    if not torch._C._has_storage(tensor):
+        return None
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
 def _own(tensor: torch.Tensor, order: Order, taken: set[int | None]) -> torch.Tensor:

@@ -91,6 +91,10 @@ def test_bools(device):
     check(bool_ops, pairs([0, 1], torch.bool), device)
 
 
+def test_a_scalar_comparison_combines_with_a_block(device):
+    check(lambda x: (x > 0) & (x.select(0, 0) > 0), [torch.tensor([1.0, -1.0, 2.0])], device)
+
+
 def test_casts_between_all_dtypes(device):
     numbers = torch.tensor([0.0, 0.7, 1.0, 3.3, 100.9])
     inputs = [numbers.to(dtype) for dtype in (*FLOATS, *INTEGERS, torch.bool)]

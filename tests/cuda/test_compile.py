@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+import autodiff
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder
 from autodiff.ir.errors import RunError
@@ -20,10 +21,33 @@ from autodiff.runtime.executable import Executable
 from autodiff.runtime.interpreter import Interpreter
 from tests.cuda import test_arithmetic as arithmetic
 from tests.cuda.graphs import RandomGraphOn, recurrence, recurrence_inputs
+from tests.cuda.test_programs import halving
 from tests.kernels.graphs import build
 
 GPU = torch.device("cuda", 0)
 pytest.importorskip("triton")
+
+
+def assert_accesses_stay_between_their_barriers(source, kernel):
+    """The optimiser must not move a load or a store across a barrier of the source."""
+    text, lines = kernel.asm["ttgir"], source.text.splitlines()
+    places = dict(re.findall(r"^(#loc\d*) = (.*)$", text, re.MULTILINE))
+
+    def line_of(place):
+        found = re.search(r'"<kernel \w+>":(\d+)', places[place])
+        return int(found[1]) if found else line_of(re.findall(r"#loc\d*", places[place])[-1])
+
+    barriers = [at for at, line in enumerate(lines, 1) if "debug_barrier" in line]
+    passed, accesses = 0, 0
+    pattern = r"(tt\.load|tt\.store|tt\.atomic_rmw|\w+\.barrier)\b.* loc\((#loc\d*)\)$"
+    for op, place in re.findall(pattern, text, re.MULTILINE):
+        before = sum(at < line_of(place) for at in barriers)
+        if op.endswith("barrier"):
+            passed = before + 1
+        else:
+            assert before == passed, lines[line_of(place) - 1]
+            accesses += 1
+    assert accesses or "tl.store" not in source.text
 
 
 @pytest.fixture(params=[80, 90], ids="sm_{}".format)
@@ -34,9 +58,14 @@ def compile_launches(request, watch):
     def compile_all(graph, inputs):
         watch.launches.clear()
         Executable(graph).run(*inputs)
-        kernels = [compile_kernel(s, a, request.param, None) for s, a, _ in set(watch.launches)]
-        assert kernels and all(kernel.asm["cubin"] for kernel in kernels)
-        return "".join(kernel.asm["ptx"] for kernel in kernels)
+        assert watch.launches
+        ptx = ""
+        for source, aligned, _ in set(watch.launches):
+            kernel = compile_kernel(source, aligned, request.param, None)
+            assert kernel.asm["cubin"]
+            assert_accesses_stay_between_their_barriers(source, kernel)
+            ptx += kernel.asm["ptx"]
+        return ptx
 
     return compile_all
 
@@ -95,6 +124,14 @@ def test_checks_atomics_random_numbers_and_branches_compile(compile_launches):
     inputs = torch.randn(5, 8), torch.randint(5, (9,)), 7
     ptx = compile_launches(build(body, *inputs), inputs)
     assert "__assertfail" in ptx and "atom.global" in ptx
+
+
+def test_a_while_loop_inside_a_kernel_compiles(watch):
+    from autodiff.kernels.cuda.compiler import compile_kernel
+
+    autodiff.jit(halving, strict=True)(torch.randn(40), 6)
+    (source, aligned, _), *_ = (each for each in watch.launches if "while " in each[0].text)
+    assert_accesses_stay_between_their_barriers(source, compile_kernel(source, aligned, 90, None))
 
 
 def fused(body, *types):

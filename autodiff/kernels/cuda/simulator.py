@@ -7,12 +7,13 @@ import threading
 import types
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime.errors import InterpreterError
-from triton.runtime.interpreter import GridExecutor, TensorHandle
+from triton.runtime.interpreter import GridExecutor, TensorHandle, interpreter_builder
 
 from autodiff.ir.errors import RunError
 from autodiff.kernels.cuda import library
@@ -54,6 +55,11 @@ def _device_assert(condition: tl.tensor, message: str) -> None:
         raise RunError(message)
 
 
+def _splat(kind: Any, scalar: TensorHandle) -> TensorHandle:
+    """The interpreter's own gives a comparison's result the dtype of its operands."""
+    return TensorHandle(np.full(kind.shape, scalar.data.flat[0]), scalar.dtype.scalar)
+
+
 @functools.cache
 def _library() -> dict[str, Any]:
     names: dict[str, Any] = {"tl": tl, "libdevice": _Libdevice(), "reduce": _reduce}
@@ -74,8 +80,9 @@ def simulate(source: Source, programs: int) -> Callable[..., None]:
             _tensor(np.array([word], np.uint64 if kind.is_ptr() else np.int64), kind, False)
             for word, kind in zip(words, kinds, strict=True)
         ]
+        splatting = mock.patch.object(interpreter_builder, "create_splat", _splat)
         try:
-            with _lock, np.errstate(all="ignore"):
+            with _lock, splatting, np.errstate(all="ignore"):
                 GridExecutor(function, [], (programs,))(*args)
         except InterpreterError as error:
             if isinstance(error.__cause__, RunError):
