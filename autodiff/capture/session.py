@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from autodiff.capture.calling import calls, opaque
-from autodiff.capture.control import branches, segments
+from autodiff.capture.control import branches, segments, speculation
 from autodiff.capture.control.copies import Copies
 from autodiff.capture.control.either import Either
 from autodiff.capture.control.loops import LoopReport
@@ -51,7 +51,7 @@ class Capture(Sealed):
         self, history: History, unrolled: dict[Any, BaseException], guesses: Guesses, scope: Any
     ) -> None:
         self.unrolled, self.main_globals = unrolled, scope
-        self.guesses, self.guesses_made = list(guesses), 0
+        self.guesses, self._guesses_made = list(guesses), 0
         self._known: dict[Value, list[tuple[Block, bool]]] = {}
         self.copies = Copies(self)
         self.tracer = _WatchedTracer(self, history)
@@ -269,6 +269,18 @@ class Capture(Sealed):
         if condition is False:
             raise Unsupported(reason)
         self.fails(condition, reason)
+
+    def guess(self, condition: Any, likely: bool, reason: str) -> bool:
+        """Settle on one outcome, which the run checks. Outside loops, the other can be compiled."""
+        if isinstance(condition, bool):
+            return condition
+        if not self.rolling:
+            number = self._guesses_made
+            self._guesses_made += 1
+            self.guesses += [likely] * (number == len(self.guesses))
+            likely, reason = self.guesses[number], speculation.message(number, reason)
+        self.suppose(condition, likely, reason)
+        return likely
 
     def suppose(self, condition: Any, holds: bool, reason: str) -> None:
         self.assume(condition if holds else self.negate(condition), reason)

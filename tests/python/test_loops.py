@@ -575,6 +575,20 @@ def test_lengths_from_one_to_fifty_compile_three_times_at_most(function):
     assert check_lengths(function, range(1, 51)).compilations <= 3
 
 
+def test_loop_that_data_makes_shorter_than_its_peeled_step():
+    def halve(x):
+        total, last = 0, None
+        while x.norm() > 1:
+            x = x * 0.5
+            total, last = total + x, x
+        return total, last
+
+    compiled = autodiff.jit(halve, strict=True)
+    for scale in (5.0, 0.01, 40.0, 0.02):
+        assert_like_eager(halve, [leaf(3) * scale], compiled=compiled)
+    assert compiled.compilations == 2
+
+
 def gains_a_dimension(x, n):
     for _ in range(n):
         x = x.unsqueeze(-1) * 2

@@ -345,6 +345,18 @@ def test_thread_local_and_local_class(jit):
     return before, f(X), f(-X)
 
 
+@scenario
+def test_tail_of_a_list_that_grows_between_calls(jit):
+    history = []
+
+    def fn(x):
+        history.append(x.sum().item())
+        return x * sum(history[-3:])
+
+    f = jit(fn)
+    return [f(X * at) for at in range(40)], history
+
+
 def test_changing_floats_do_not_recompile():
     options = types.SimpleNamespace(temperature=1.0)
     compiled = autodiff.jit(lambda x, rate: x * rate / options.temperature, strict=True)

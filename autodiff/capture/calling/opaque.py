@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
+import threading
 import types
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +25,7 @@ _IMPURE_MODULES = {
     *("logging", "subprocess", "warnings", "_warnings", "sys"),
 }
 _IMPURE_NAMES = {"print", "open", "input", "exec", "eval", "manual_seed", "set_default_dtype"}
+_HIDDEN_STATE = (threading.local, contextvars.ContextVar, *weakref.ProxyTypes)
 _TYPE_TESTS = {"isinstance", "type"}
 
 
@@ -86,6 +90,8 @@ class Reach:
 
     def _object(self, item: Any) -> None:
         cls = type(item)
+        if isinstance(item, _HIDDEN_STATE):
+            raise Unsupported(f"code that capture cannot follow may read a {cls.__name__}")
         for owner in cls.__mro__:
             self._refuse_impure(owner.__module__)
         if places.base_of(item) is not None or places.slots_of(cls):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from attrs import Factory, define
 
-from autodiff.capture.control import jumps, segments, speculation
+from autodiff.capture.control import jumps, segments
 from autodiff.capture.control.jumps import BREAK, CONTINUE, ONWARD, RETURN, Jump
 from autodiff.capture.control.segments import Maybe, Segment
 from autodiff.capture.control.snapshots import Addition, Change, Changes, Snapshot
@@ -92,7 +92,7 @@ def then(capture: Capture, ending: Jump | None, rest: Arm, variables: Variables)
     """Run `rest` unless the block has jumped."""
     if ending is None or ONWARD not in ending.kinds:
         return ending or rest()
-    jumped = jumps.jump(ending.kinds - {ONWARD}, ending.code, ending.value)
+    jumped = jumps.having_jumped(ending)
     return branch(capture, jumps.goes_on(capture, ending), rest, lambda: jumped, variables)
 
 
@@ -122,7 +122,8 @@ class _Fork:
     def run(self, *arms: Arm) -> Any:
         capture, location = self.capture, self.capture.location()
         if location in capture.unrolled and not capture.rolling:
-            return self._guess(arms, False, "what it chooses is changed in place")
+            reason = "what it chooses is changed in place"
+            return arms[not capture.guess(self.condition, False, reason)]()
         outcomes: list[Outcome] = []
         try:
             snapshot = self._try_arms(arms, outcomes)
@@ -140,18 +141,11 @@ class _Fork:
                 reason = error.reason
         # Only one arm is compiled: the one that did not fail, or else the second.
         holds = len(outcomes) == 2 and not both_ran
-        if not raised and not capture.rolling:
-            return self._guess(arms, holds, reason)
-        return self._only(arms, holds, f"a branch that was not compiled is taken: {reason}")
-
-    def _guess(self, arms: Sequence[Arm], holds: bool, reason: str) -> Any:
-        guesses, number = self.capture.guesses, self.capture.guesses_made
-        guesses += [holds] * (number == len(guesses))
-        self.capture.guesses_made += 1
-        return self._only(arms, guesses[number], speculation.message(number, reason))
-
-    def _only(self, arms: Sequence[Arm], holds: bool, message: str) -> Any:
-        self.capture.suppose(self.condition, holds, message)
+        reason = f"a branch that was not compiled is taken: {reason}"
+        if raised:
+            capture.suppose(self.condition, holds, reason)
+        else:
+            holds = capture.guess(self.condition, holds, reason)
         return arms[not holds]()
 
     def _try_arms(self, arms: Sequence[Arm], outcomes: list[Outcome]) -> Snapshot:

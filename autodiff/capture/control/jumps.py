@@ -40,6 +40,11 @@ def may_go_on(ending: Jump | None) -> bool:
     return ending is None or ONWARD in ending.kinds
 
 
+def having_jumped(ending: Jump) -> Jump | None:
+    """`ending`, once it is known not to fall through."""
+    return jump(ending.kinds - {ONWARD}, ending.code, ending.value)
+
+
 def unless(capture: Capture, condition: Any, kind: int) -> Jump | None:
     """Falls through if `condition` holds."""
     if isinstance(condition, bool):

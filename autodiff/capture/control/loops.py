@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 LONG_LOOP = 32
 """Unrolling more steps than this earns a warning."""
 
+_TOO_SHORT = "a loop is shorter than its peeled steps"
 _MOST_PEELED = 4
 _MOST_UNROLLED = 2048  # Beyond this, compiling would take far longer than it could save.
 
@@ -127,8 +128,9 @@ class SourceLoop:
                     break
             if not _may_settle(error) or first == _MOST_PEELED:
                 self.failure = error
+            elif not self.capture.guess(count > first, True, _TOO_SHORT):
+                return None
             else:
-                self.capture.assume(count > first, "a loop is shorter than its peeled steps")
                 take(first)
                 first += 1
         if self.failure is None:
@@ -186,8 +188,9 @@ class SourceLoop:
             if self.ending is not None:
                 if self.failure is not None:
                     raise self.failure
-                reason = "a loop is shorter than its peeled steps"
-                capture.assume(jumps.goes_on(capture, self.ending), reason)
+                if not capture.guess(jumps.goes_on(capture, self.ending), True, _TOO_SHORT):
+                    self.ending = jumps.having_jumped(self.ending)
+                    return None
                 self.ending = None
             if self.taken > _MOST_UNROLLED and self.failure and not isinstance(self.failure, Plain):
                 raise self.failure

@@ -43,8 +43,12 @@ class RolledLoop:
         enters = jumps.goes_on(capture, body.entry)
         if body.needs_a_step:
             reason = "a loop that sets a variable takes no step"
-            capture.assume(enters, reason)
-            capture.assume(body.trips is None or body.trips > 0, reason)
+            if not capture.guess(enters, True, reason):
+                body.block.discard()
+                return body.entry and jumps.having_jumped(body.entry)
+            if not capture.guess(body.trips is None or body.trips > 0, True, reason):
+                body.block.discard()
+                return body.entry
         initials = [
             placeholder(slot.type) if slot.samples[0] is ANY else tracer.value_of(slot.samples[0])
             for slot in slots

@@ -1,4 +1,4 @@
-"""Branches whose arms cannot be merged: one arm is compiled, and the run checks that it is taken.
+"""Conditions whose outcomes cannot be merged: one is compiled, and the run checks that it holds.
 
 When such a check fails, the call is captured again with that one guess reversed.
 """

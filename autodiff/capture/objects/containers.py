@@ -89,6 +89,8 @@ class _Sequence(_Container):
                 key = key.specialize()
             elif not key.is_backed:
                 capture.expect_growth(items, key)
+        if self._is_tail(key):  # Guards only those items, so the list may grow between calls.
+            return [self.on_getitem(at) for at in range(key.start, 0)]
         if isinstance(key, int) and not self.outside.is_open(items) and self.base is list:
             added = self.outside.appended_to(items)
             if not added or (key < 0 and not segments.has_runs(added)):
@@ -108,6 +110,16 @@ class _Sequence(_Container):
         if isinstance(key, Number):
             return iteration.table_item(capture, found, key)
         return segments.item_at(capture, found, key) if segments.has_runs(found) else found[key]
+
+    def _is_tail(self, key: Any) -> bool:
+        if (
+            self.base is not list
+            or not isinstance(key, slice)
+            or self.outside.is_open(self.container)
+        ):
+            return False
+        from_end = type(key.start) is int and -len(self.container) <= key.start < 0
+        return from_end and key.stop is key.step is None and not segments.has_runs(self.container)
 
     def on_setitem(self, key: Any, value: Any) -> Any:
         if isinstance(key, slice):

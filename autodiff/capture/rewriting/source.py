@@ -169,6 +169,8 @@ def _instructions(code: CodeType, skipped: set[int]) -> list[tuple[str, Any]]:
     for instruction in kept:
         name, argument = instruction.opname, instruction.argval
         name = name.replace("LOAD_METHOD", "LOAD_ATTR").removesuffix("_CHECK")
+        if isinstance(argument, str):  # A nested class names the scopes round it.
+            argument = argument.rpartition(".<locals>.")[2]
         if isinstance(argument, CodeType):
             found.append((name, _instructions(argument, skipped)))
         elif instruction.opcode in _JUMPS:
