@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
@@ -19,7 +18,9 @@ from autodiff.ir.graph import Graph
 from autodiff.ir.types import TensorType
 from autodiff.runtime.anomaly import report_first_nan
 from autodiff.runtime.batched import is_batched, run_row_by_row
+from autodiff.runtime.collector import collector_paused
 from autodiff.runtime.executable import Executable
+from autodiff.runtime.feeding import refuse_as_grad_inputs, refuse_hooks, register_hooks
 from autodiff.runtime.interpreter import Interpreter
 
 Run: TypeAlias = Callable[..., Sequence[Any]]
@@ -61,7 +62,12 @@ def without_autograd(run: Run) -> Run:
 def record(f: Run, nodes: Sequence[AutogradNode], real_outputs: int, plain: Run) -> Run:
     """Runs `f` and attaches its outputs to the nodes; with gradients disabled, runs `plain`."""
     first, *others = nodes
-    pick_edges = first.pick_edges
+    pick_edges, name = first.pick_edges, first.name
+    feeds = [
+        (at, [other for other in node.part.outputs if other != at])
+        for node in nodes
+        for at in node.part.feeding
+    ]
 
     def run(*inputs: Any) -> Sequence[Any]:
         if not _grad_enabled():
@@ -74,7 +80,10 @@ def record(f: Run, nodes: Sequence[AutogradNode], real_outputs: int, plain: Run)
         values = call[2]
         for node in others:
             _apply([node, None, values], *node.pick_edges(inputs))
-        return values[len(inputs) : len(inputs) + real_outputs]
+        outputs = values[len(inputs) : len(inputs) + real_outputs]
+        for at, later in feeds:
+            refuse_as_grad_inputs(name, outputs[at], [outputs[each] for each in later])
+        return outputs
 
     return run
 
@@ -119,6 +128,7 @@ class AutogradNode:
                 values[slot] = values[slot].detach()
         return tuple(values)
 
+    @collector_paused()
     def variant(self, missing: tuple[bool, ...], wanted: tuple[int, ...] | None = None) -> Variant:
         key = missing if wanted is None else (missing, wanted)
         if key not in self.variants:
@@ -222,7 +232,7 @@ class CompiledFunction(torch.autograd.Function):
                 return (None,) * (len(node.part.inputs) + 1)
             variant = node.variant(key)
         if node.feeding:
-            _refuse_partial_gradients(ctx, key)
+            refuse_hooks(ctx, key)
         try:
             saved = ctx.saved_tensors
         except RuntimeError as error:
@@ -230,20 +240,6 @@ class CompiledFunction(torch.autograd.Function):
         run = variant.run_carefully if careful else variant.executable.run
         results = run(*variant.pick_arguments((*grads, *saved, *ctx.numbers)))
         return variant.pick_gradients((*results, None))
-
-
-def _refuse_partial_gradients(ctx: Any, missing: tuple[bool, ...]) -> None:
-    """A hook sees only what comes from outside the node, which is not all if others have vjps."""
-    for at, reference in ctx.feeding:
-        output = reference()
-        if ctx.hooks.get(at) or (output is not None and output.retains_grad):
-            if missing.count(False) > (not missing[at]):
-                raise RuntimeError(
-                    f"an output of the compiled function {ctx.node.name} has a hook or retains its "
-                    "gradient, but another output is computed from it, and that share of its "
-                    "gradient never leaves the compiled backward. Compute the later output "
-                    "outside the compiled function."
-                )
 
 
 def _what_is_still_needed(
@@ -276,24 +272,9 @@ def _is_wanted(edge: Any) -> bool:
         return True
 
 
-def _register_hooks(ctx: Any, output: Tensor) -> None:
-    """Torch would call them with None when only other outputs have gradients. Eager does not."""
-    hooks: Any = output._backward_hooks
-    ctx.hooks = {**ctx.hooks, output.output_nr: hooks}
-
-    def call_hooks(grad: Tensor | None) -> Tensor | None:
-        for hook in list(hooks.values()) if grad is not None else ():
-            grad = grad if (changed := hook(grad)) is None else changed
-        return grad
-
-    output._backward_hooks = OrderedDict({0: call_hooks})
-    _C._FunctionBase._register_hook_dict(ctx, output)
-    output._backward_hooks = hooks
-
-
 # Skip the Python wrappers that torch puts round both directions.
 _apply = super(torch.autograd.function._SingleLevelFunction, CompiledFunction).apply
 _context: Any = CompiledFunction._backward_cls
 _context.apply = CompiledFunction.backward
-_context._register_hook_dict = _register_hooks
+_context._register_hook_dict = register_hooks
 _context.numbers, _context.hooks = (), {}

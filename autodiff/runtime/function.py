@@ -12,6 +12,7 @@ from autodiff.ir.graph import Graph, Value
 from autodiff.ir.types import TensorType
 from autodiff.passes.lambda_lift import Gradient
 from autodiff.runtime.autograd_node import AutogradNode, Run, record, without_autograd
+from autodiff.runtime.collector import collector_paused
 from autodiff.runtime.executable import Executable
 
 
@@ -22,6 +23,7 @@ class CompiledGraph:
     caller changes in place after the run, which backward must therefore not read.
     """
 
+    @collector_paused()
     def __init__(
         self,
         graph: Graph,

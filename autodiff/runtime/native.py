@@ -27,6 +27,7 @@ from autodiff.kernels.cpu.outline import outline
 from autodiff.kernels.description import Axis, Buffer
 from autodiff.kernels.lower import lower, tensor_constants
 from autodiff.runtime import buffers
+from autodiff.runtime.collector import collector_paused
 from autodiff.runtime.interpreter import Frame
 from autodiff.runtime.layouts import Order, dense_strides, stride_pattern
 
@@ -195,6 +196,7 @@ def run({arguments}symbols=None):
             self._variants[patterns] = self._compile(strides, targets.current())
         return self._variants[patterns]
 
+    @collector_paused()
     def _compile(self, strides: list[tuple[Size, ...]], target: targets.Target) -> Variant | None:
         if not target.converts_halves and any(
             getattr(value.type, "dtype", None) == torch.float16

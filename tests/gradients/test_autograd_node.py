@@ -189,6 +189,15 @@ def test_watching_an_output_that_feeds_another_is_refused(watch):
         h.sum().backward()
 
 
+def test_asking_for_the_gradient_of_an_output_that_feeds_another_is_refused():
+    inputs = leaf(2, 3), leaf(4, 3), leaf(2)
+    h, c = compiled(cell, *inputs).run(*inputs)
+    assert torch.autograd.grad((h + c).sum(), h)[0].eq(1).all()
+    assert torch.autograd.grad((3 * c).sum(), c)[0].eq(3).all()
+    with pytest.raises(RuntimeError, match="another output is computed from it"):
+        torch.autograd.grad((h + c).sum(), c)
+
+
 def test_hooks_on_outputs_that_get_their_whole_gradient():
     inputs, seen = (leaf(2, 3), leaf(4, 3), leaf(2)), []
     h, c = compiled(cell, *inputs).run(*inputs)
