@@ -121,10 +121,12 @@ def div(input: Any, other: Any, rounding_mode: str | None = None) -> Value:
     return _divide_with(division, input, other)
 
 
-@binary("Tensor.__rtruediv__", "Tensor.__rdiv__")
-def reflected_div(input: Value, other: Any) -> Value:
+@decomposes("Tensor.__rtruediv__", "Tensor.__rdiv__", layout="pointwise")
+def reflected_div(input: Value, other: Any) -> Any:
     """Eager multiplies by the reciprocal, which rounds and overflows differently from dividing."""
     require_tensors(input)
+    if not is_operand(other):
+        return NotImplemented
     inverse = ops.reciprocal(input)
     return inverse if other == 1 else inverse * other
 

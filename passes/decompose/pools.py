@@ -108,7 +108,9 @@ def _register_maximum(rank: int) -> None:
 
 
 def _register_with_indices(name: str, rank: int, emit: Callable[..., Any]) -> None:
-    @decomposes(f"F.{name}_with_indices", relayout=pool_layout(rank))
+    relayout = None if name == "max_pool3d" else pool_layout(rank)
+
+    @decomposes(f"F.{name}_with_indices", layout="channels", relayout=relayout)
     def with_indices(*args: Any, **named: Any) -> Any:
         return emit(*args, **{**named, "return_indices": True})
 

@@ -8,7 +8,7 @@ import torch
 
 from autodiff.ir import ops
 from autodiff.ir.graph import Value
-from autodiff.ir.ops.composites import widen
+from autodiff.ir.ops.composites import is_tensor_value, widen
 from autodiff.ir.ops.registry import Op
 from autodiff.ir.sizes import size_max, size_min
 from autodiff.passes.decompose.operands import (
@@ -21,7 +21,7 @@ from autodiff.passes.decompose.operands import (
     with_a_dimension,
 )
 from autodiff.passes.decompose.reductions import accumulated, total
-from autodiff.passes.decompose.table import concrete, decomposes
+from autodiff.passes.decompose.table import Layout, concrete, decomposes
 
 
 def _scan(scan: Op, x: Value, dim: Any) -> Value:
@@ -62,7 +62,12 @@ def _neighbours(x: Value, dim: int) -> tuple[Value, Value]:
     return ops.window(x, dim, 0, length), ops.window(x, dim, size_min(x.sizes[dim], 1), length)
 
 
-@decomposes("diff", layout="pointwise")
+def _unless_joined(result: Value, *args: Any, **named: Any) -> Layout:
+    joined = sum(map(is_tensor_value, (*args, *named.values()))) > 1
+    return "contiguous" if joined else "pointwise"
+
+
+@decomposes("diff", relayout=_unless_joined)
 def diff(
     input: Value,
     n: Any = 1,

@@ -215,6 +215,8 @@ def check(entry, sample):
 def _check_rejected(compiled_stages, expected):
     try:
         next(compiled_stages)
+    except autodiff.CompileError as error:
+        return Outcome("eager", _describe("forward", error))
     except Exception as error:
         if type(error) is type(expected):
             return Outcome("compiled")
