@@ -168,28 +168,31 @@ class CompiledFunction(Inlined):
                 return self._fall_back(captured, guesses)
             if captured.error is not None:
                 return captured
-            version = self._keep(self._compile(captured), guesses)
+            version = self._keep(self._compile(captured, guesses), guesses)
             self._recompile_reasons += [reason] * bool(reason)
             return version
 
-    def _compile(self, captured: Captured) -> Version:
+    def _compile(self, captured: Captured, guesses: Guesses) -> Version:
         program = captured.program
         assert program is not None
         for loop in _summarize(captured.loops):
             if not loop.rolled and loop.steps > LONG_LOOP:
                 message = f"this loop is unrolled {loop.steps} times: {loop.reason}"
                 self._report(loop.location, message)
-        compiled = CompiledGraph(
-            program.graph,
-            program.output_orders,
-            self._memory_budget,
-            self._name,
-            program.overwritten,
-        )
-        rerun = functools.partial(self._rerun, captured.guesses)
-        entry = guarded(
-            captured.guards, captured.running, run=program.adapt(compiled.run), rerun=rerun
-        )
+        try:
+            compiled = CompiledGraph(
+                program.graph,
+                program.output_orders,
+                self._memory_budget,
+                self._name,
+                program.overwritten,
+            )
+            run = program.adapt(compiled.run)
+        except Exception as error:
+            reason = f"compiling its graph raised {type(error).__name__}: {_text(error)}"
+            return self._eager_version(captured.guards, definition_of(self.__wrapped__), reason)
+        rerun = functools.partial(self._rerun, guesses, captured.guesses)
+        entry = guarded(captured.guards, captured.running, run=run, rerun=rerun)
         self.compilations += 1
         return Version(captured.guards, entry, captured.gathering, compiled, captured.loops)
 
@@ -218,11 +221,13 @@ class CompiledFunction(Inlined):
         self._entries += (version.entry,) * (not guesses)  # Last, since it accepts every call.
         return version
 
-    def _rerun(self, guesses: Guesses, error: Exception, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _rerun(
+        self, given: Guesses, made: Guesses, error: Exception, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         """The compiled code raised, before it wrote anything."""
         if type(error).__module__ == "torch.utils.checkpoint":
             raise error  # How an enclosing checkpoint ends its recomputation early.
-        if (better := corrected(guesses, error)) is not None:
+        if (better := corrected(given, made, error)) is not None:
             for version in self._versions.get(better, ()):
                 if (result := version.entry(args, kwargs)) is not MISS:
                     return result

@@ -203,6 +203,8 @@ def _generator_state(generator: Any) -> Callable[[], None]:
         return functools.partial(generator.setstate, generator.getstate())
     if isinstance(generator, np.random.RandomState):
         return functools.partial(generator.set_state, generator.get_state())
+    if isinstance(generator, torch.Generator):
+        return functools.partial(generator.set_state, generator.get_state())
     bits = generator.bit_generator
     return functools.partial(setattr, bits, "state", bits.state)
 
@@ -211,6 +213,8 @@ def running(capture: Capture, program: Program, ending: Ending) -> list[str]:
     """The body of an entry. It calls `run`, and if that raises, `rerun`."""
     save = capture.guards.constant(_generator_state)
     generators = dict.fromkeys(source.code for source, _ in capture.draws)
+    if capture.guesses and program.graph.draws:  # A guess must meet the same draws when reversed.
+        generators[capture.guards.constant(torch.default_generator)] = None
     saved = ", ".join(f"{save}({code})" for code in generators)
     return [
         *([f"rewinds = [{saved}]"] if generators else []),

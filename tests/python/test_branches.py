@@ -147,6 +147,15 @@ def test_arms_that_cannot_be_merged_are_compiled_apart():
     assert compiled.compilations == 2
 
 
+def test_random_choice_between_unmerged_arms_is_not_biased():
+    def coin(x):
+        return (torch.nn.ReLU() if torch.rand(()) < 0.5 else torch.nn.Identity())(x)
+
+    compiled = autodiff.jit(coin, strict=True)
+    heads = sum(compiled(-torch.ones(())).item() == 0 for _ in range(1000))
+    assert 440 < heads < 560
+
+
 def test_printing_in_a_rolled_loop(capsys):
     def noisy(xs):
         for t, x in enumerate(xs):

@@ -25,7 +25,7 @@ _IMPURE_MODULES = {
     *("logging", "subprocess", "warnings", "_warnings", "sys"),
 }
 _IMPURE_NAMES = {"print", "open", "input", "exec", "eval", "manual_seed", "set_default_dtype"}
-_HIDDEN_STATE = (threading.local, contextvars.ContextVar, *weakref.ProxyTypes)
+_HIDDEN_STATE: Any = (threading.local, contextvars.ContextVar, *weakref.ProxyTypes)
 _TYPE_TESTS = {"isinstance", "type"}
 
 

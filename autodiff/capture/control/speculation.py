@@ -6,7 +6,6 @@ When such a check fails, the call is captured again with that one guess reversed
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
 from autodiff.ir.errors import RunError
 
@@ -20,10 +19,12 @@ def message(number: int, reason: str) -> str:
     return f"guess {number} about a branch is wrong: {reason}"
 
 
-def corrected(guesses: Sequence[bool], error: BaseException) -> Guesses | None:
-    """The guesses to start from next, if `error` says that one of these was wrong."""
+def corrected(given: Guesses, made: Guesses, error: BaseException) -> Guesses | None:
+    """The guesses to start from next, if `error` says that one of those `made` was wrong.
+
+    The last of those `given` is itself a correction, and reversing it again would never end.
+    """
     found = _MESSAGE.search(str(error)) if isinstance(error, RunError) else None
-    if found is None:
+    if found is None or (number := int(found[1])) == len(given) - 1:
         return None
-    number = int(found[1])
-    return *guesses[:number], not guesses[number]
+    return *made[:number], not made[number]

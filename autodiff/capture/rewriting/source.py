@@ -101,7 +101,7 @@ def _definitions_at(node: ast.AST, code: CodeType) -> Iterator[Definition]:
     if isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == line:
         yield _without_header(node)
     if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-        if (node.decorator_list or [node])[0].lineno == line:
+        if (node.decorator_list[0] if node.decorator_list else node).lineno == line:
             yield _without_header(node)
     for child in ast.iter_child_nodes(node):
         if (getattr(child, "end_lineno", None) or line) >= line:
