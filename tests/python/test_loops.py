@@ -589,6 +589,18 @@ def test_loop_that_data_makes_shorter_than_its_peeled_step():
     assert compiled.compilations == 2
 
 
+def test_list_that_data_leaves_empty():
+    def positives(xs):
+        return [x * 2 for x in xs if x > 0]
+
+    summed = autodiff.jit(lambda xs: sum(positives(xs)), strict=True)
+    stacked = autodiff.jit(lambda xs: torch.stack(positives(xs)), strict=True)
+    assert summed(torch.ones(5)).item() == stacked(torch.ones(5)).sum().item() == 10
+    assert type(summed(-torch.ones(5))) is int
+    with pytest.raises(RuntimeError, match="non-empty"):
+        stacked(-torch.ones(5))
+
+
 def gains_a_dimension(x, n):
     for _ in range(n):
         x = x.unsqueeze(-1) * 2

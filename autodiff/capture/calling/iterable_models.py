@@ -120,11 +120,9 @@ def _reduce(capture: Capture, function: Any, iterable: Any, *initial: Any) -> An
 @models(sum)
 def _sum(capture: Capture, iterable: Any, start: Any = 0) -> Any:
     for item in iteration.to_list(capture, iterable):
-        if (
-            isinstance(item, Segment)
-            and _adds_up(item)
-            and operators.truth(capture, item.count(capture)) is not False
-        ):
+        if isinstance(item, Segment) and _adds_up(item):
+            if not capture.guess(item.count(capture) > 0, True, "a list that is summed is empty"):
+                continue
             total = item.stacks[0].sum(item.dim, dtype=_sum_type(item.stacks[0].dtype))
             start = start + (total if item.template is None else total.item())
         else:
@@ -197,6 +195,8 @@ def _dict(capture: Capture, source: Any = (), /, **more: Any) -> Any:
 def _joining(join: Model) -> Model:
     def model(capture: Capture, tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
         if type(tensors) not in (list, tuple) or "out" in kwargs or not has_runs(tensors):
+            return NotImplemented
+        if capture.fails(segments.length(capture, tensors) > 0, "a list that is joined is empty"):
             return NotImplemented
         return join(capture, capture.items(tensors), *args, *kwargs.values())
 
