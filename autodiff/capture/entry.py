@@ -197,7 +197,7 @@ def _is_permanent(item: Any) -> bool:
     return type(item) is object or isinstance(item, FIXED)
 
 
-def _generator_state(generator: Any) -> Callable[[], None]:
+def _generator_state(generator: Any) -> Callable[[], object]:
     """A function that takes the generator back to where it is now."""
     if isinstance(generator, random.Random):
         return functools.partial(generator.setstate, generator.getstate())
