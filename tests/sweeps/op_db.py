@@ -31,11 +31,11 @@ def _parse_arguments():
     parser.add_argument("--limit", type=int, help="samples for each entry and mode")
     parser.add_argument("--shard", default="0/1", help="K/N: every Nth entry, from the Kth")
     parser.add_argument("--record", action="store_true", help="save the verdicts")
-    parser.add_argument("--resume", action="store_true", help="skip what is already recorded")
+    parser.add_argument("--resume", action="store_true", help="skip entries recorded in full")
     return parser.parse_args()
 
 
-def _sweep(entry, mode, limit):
+def _sweep(entry, mode, limit, recorded):
     """The worst verdict among the entry's samples, and how many there were."""
     if mode == "errors":
         samples = op_samples.rejected_samples_of(entry)
@@ -44,6 +44,8 @@ def _sweep(entry, mode, limit):
     else:
         samples = op_samples.samples_of(entry, getattr(torch, mode))
     chosen = op_samples.spread(samples, limit)
+    if recorded and recorded[1] >= len(chosen):
+        return recorded
     outcomes = [(index, op_samples.check(entry, sample)) for index, sample in chosen]
     if not outcomes:
         return None
@@ -80,9 +82,8 @@ def main():
     for entry in entries[first::step]:
         results = {"differentiable": entry.supports_autograd}
         for mode in options.modes:
-            if mode in done.get(entry.full_name, ()):
-                continue
-            if result := _sweep(entry, mode, options.limit):
+            recorded = done.get(entry.full_name, {}).get(mode)
+            if result := _sweep(entry, mode, options.limit, recorded):
                 results[mode] = result
                 counts[mode, result[0]] += 1
         if options.record:

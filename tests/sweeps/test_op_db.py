@@ -11,6 +11,7 @@ from tests.sweeps.op_db import RECORD
 from tests.sweeps.op_samples import VERDICTS
 
 RECORDED = json.loads(RECORD.read_text())
+EMPTY_IN_PLACE_OF_NONE = ("ormqr", "linalg.householder_product")
 CHOSEN = random.Random(0).sample(sorted(n for n in RECORDED if "float64" in RECORDED[n]), 120)
 
 
@@ -25,6 +26,12 @@ def test_sample_is_no_worse_than_recorded(entries, name):
         pytest.skip("this version of torch has no such entry")
     sample = random.Random(name).choice(op_samples.samples_of(entries[name], torch.float64))
     outcome = op_samples.check(entries[name], sample)
+    if (
+        outcome.verdict == "wrong"
+        and name in EMPTY_IN_PLACE_OF_NONE
+        and "of None" in outcome.detail
+    ):
+        pytest.xfail("a foreign op gives an empty gradient where torch gives None")
     allowed = min(VERDICTS.index(RECORDED[name]["float64"][0]), VERDICTS.index("eager"))
     assert VERDICTS.index(outcome.verdict) <= allowed, outcome
 
