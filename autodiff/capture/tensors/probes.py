@@ -59,6 +59,9 @@ class _TagCollector(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.tags.update(func.tags)
+        if "pool" in func.name() and "backward" in func.name():
+            # These kernels write where their indices say, unchecked, and ours are made up.
+            args = [x * 0 if getattr(x, "dtype", None) == torch.int64 else x for x in args]
         return func(*args, **(kwargs or {}))
 
 
