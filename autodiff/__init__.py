@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from autodiff.runtime.collector import collector_paused
+
 if TYPE_CHECKING:
     from autodiff.api.extend import register_op as register_op
     from autodiff.api.jit import jit as jit
@@ -42,8 +44,10 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'autodiff' has no attribute {name!r}")
-    importlib.import_module("autodiff.inspection.draw")  # Gives graphs their pictures in Jupyter.
-    found = globals()[name] = getattr(importlib.import_module(f"autodiff.{_HOMES[name]}"), name)
+    with collector_paused():
+        importlib.import_module("autodiff.inspection.draw")  # Gives graphs pictures in Jupyter.
+        home = importlib.import_module(f"autodiff.{_HOMES[name]}")
+    found = globals()[name] = getattr(home, name)
     return found
 
 

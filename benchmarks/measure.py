@@ -1,5 +1,6 @@
 """Measure one contender on one workload, in this process, and print the result as JSON."""
 
+import importlib
 import json
 import statistics
 import sys
@@ -11,10 +12,15 @@ from typing import Any
 import numpy
 import torch
 
-from benchmarks.contenders import Step, as_tuple, make_step
+from benchmarks.contenders import OURS, OURS_FUNCTIONAL, Step, as_tuple, make_step
 from benchmarks.workloads import WORKLOADS
 
-WARM_UP_SECONDS, TIMED_SECONDS, ROUNDS = 0.5, 1.5, 9
+WARM_UP_SECONDS, TIMED_SECONDS, ROUNDS = 0.3, 0.9, 9
+LIBRARIES = {
+    "JAX": ("jax", "jax.numpy"),
+    "torch.compile": ("torch._dynamo", "torch._inductor.compile_fx"),
+    **dict.fromkeys((OURS, OURS_FUNCTIONAL), ("autodiff.api.transforms", "autodiff.runtime.native")),
+}
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}  # As a share of a tensor's largest element.
 
 
@@ -65,10 +71,8 @@ def measure(name: str, contender: str, variant: str, device: str) -> dict[str, A
         outputs = as_tuple(workload.program(*args))
     pulls = [torch.randn_like(out) if out.dim() else torch.ones_like(out) for out in outputs]
     wanted = make_step("eager", workload, args, pulls)()
-    if contender == "JAX":
-        import jax
-
-        jax.devices()  # Starting a library is no part of its first step.
+    for library in LIBRARIES.get(contender, ()):  # Importing is no part of a first step.
+        importlib.import_module(library)
     start = time.perf_counter()
     step = make_step(contender, workload, args, pulls)
     step()

@@ -20,7 +20,8 @@ from autodiff.runtime.anomaly import report_first_nan
 from autodiff.runtime.batched import is_batched, run_row_by_row
 from autodiff.runtime.collector import collector_paused
 from autodiff.runtime.executable import Executable
-from autodiff.runtime.feeding import refuse_as_grad_inputs, refuse_hooks, register_hooks
+from autodiff.runtime.feeding import refuse_as_grad_inputs, refuse_hooks
+from autodiff.runtime.flat_node import can_be_flat, flat_apply, unwrapped_apply
 from autodiff.runtime.interpreter import Interpreter
 
 Run: TypeAlias = Callable[..., Sequence[Any]]
@@ -69,18 +70,24 @@ def record(f: Run, nodes: Sequence[AutogradNode], real_outputs: int, plain: Run)
         for at in node.part.feeding
     ]
 
-    def run(*inputs: Any) -> Sequence[Any]:
-        if not _grad_enabled():
-            return plain(*inputs)
-        if _autocast_enabled():
-            return _without_autocast(run, *inputs)
+    def attach(*inputs: Any) -> Sequence[Any]:
         # The first node runs `f`, and leaves the inputs and outputs in this list.
         call: list[Any] = [first, f, inputs]
         _apply(call, *pick_edges(inputs))
         values = call[2]
         for node in others:
             _apply([node, None, values], *node.pick_edges(inputs))
-        outputs = values[len(inputs) : len(inputs) + real_outputs]
+        return values[len(inputs) :]
+
+    is_flat = not others and can_be_flat(first)
+    apply = flat_apply(first, f, CompiledFunction.backward) if is_flat else attach
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        if not _grad_enabled():
+            return plain(*inputs)
+        if _autocast_enabled():
+            return _without_autocast(run, *inputs)
+        outputs = apply(*inputs)[:real_outputs]
         for at, later in feeds:
             refuse_as_grad_inputs(name, outputs[at], [outputs[each] for each in later])
         return outputs
@@ -272,9 +279,4 @@ def _is_wanted(edge: Any) -> bool:
         return True
 
 
-# Skip the Python wrappers that torch puts round both directions.
-_apply = super(torch.autograd.function._SingleLevelFunction, CompiledFunction).apply
-_context: Any = CompiledFunction._backward_cls
-_context.apply = CompiledFunction.backward
-_context._register_hook_dict = register_hooks
-_context.numbers, _context.hooks = (), {}
+_apply = unwrapped_apply(CompiledFunction, CompiledFunction.backward)

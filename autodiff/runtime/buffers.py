@@ -15,6 +15,7 @@ from autodiff.ir.types import CPU
 _POOLED_BYTES = 128 << 10  # From here up, the C allocator returns memory to the system.
 _POOL_LIMIT = 1 << 30
 _IDLE_LIMIT = 256 << 20
+_MODEL_BYTES = 16 << 10
 _ALIGNMENT = 64
 
 
@@ -91,9 +92,9 @@ def allocator(
         return functools.partial(_pool.empty, size, sizes, strides, dtype)
     with torch.inference_mode(False):
         model = torch.empty_strided(sizes, strides, dtype=dtype, device=CPU)
-    if size <= 4096 and model.numel() > 1:  # The cheapest way to a new tensor that Python has.
+    if model.numel() > 1 and size <= _MODEL_BYTES:  # The cheapest way to a new tensor.
         return functools.partial(torch.empty_like, model)
-    return functools.partial(torch.empty_strided, sizes, strides, dtype=dtype, device=CPU)
+    return functools.partial(torch.empty(0, dtype=dtype, device=CPU).new_empty_strided, sizes, strides)
 
 
 class Arena:
