@@ -19,7 +19,9 @@ WARM_UP_SECONDS, TIMED_SECONDS, ROUNDS = 0.3, 0.9, 9
 LIBRARIES = {
     "JAX": ("jax", "jax.numpy"),
     "torch.compile": ("torch._dynamo", "torch._inductor.compile_fx"),
-    **dict.fromkeys((OURS, OURS_FUNCTIONAL), ("autodiff.api.transforms", "autodiff.runtime.native")),
+    **dict.fromkeys(
+        (OURS, OURS_FUNCTIONAL), ("autodiff.api.transforms", "autodiff.runtime.native")
+    ),
 }
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}  # As a share of a tensor's largest element.
 

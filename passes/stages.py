@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from autodiff.ir.graph import Graph, Node
 from autodiff.passes.branches import flatten_small_branches
+from autodiff.passes.convolutions import pair_convolution_gradients
 from autodiff.passes.cse import eliminate_common_subexpressions
 from autodiff.passes.dce import eliminate_dead_code
 from autodiff.passes.expand import expand_for_kernels, runs_as_kernel
@@ -44,6 +45,7 @@ OPTIMIZE = Pipeline(CLEAN_UP, LOOPS)
 _FINISH = Pipeline(
     hoist_out_of_branches,
     flatten_small_branches,
+    pair_convolution_gradients,
     update_slices,  # After the loop rewrites, which look for the scatters into zeros.
 )
 

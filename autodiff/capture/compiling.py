@@ -24,6 +24,7 @@ from autodiff.capture.session import Capture
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.tracer import History
 from autodiff.ir.errors import Location, UndecidableError
+from autodiff.runtime.collector import collector_paused
 
 if TYPE_CHECKING:
     from autodiff.capture.tensors.program import Program
@@ -53,6 +54,7 @@ class Captured:
         return f"capturing it raised {type(error).__name__}: {error}"
 
 
+@collector_paused()
 def capture_call(
     function: Any,
     args: tuple[Any, ...],

@@ -94,7 +94,9 @@ def allocator(
         model = torch.empty_strided(sizes, strides, dtype=dtype, device=CPU)
     if model.numel() > 1 and size <= _MODEL_BYTES:  # The cheapest way to a new tensor.
         return functools.partial(torch.empty_like, model)
-    return functools.partial(torch.empty(0, dtype=dtype, device=CPU).new_empty_strided, sizes, strides)
+    return functools.partial(
+        torch.empty(0, dtype=dtype, device=CPU).new_empty_strided, sizes, strides
+    )
 
 
 class Arena:

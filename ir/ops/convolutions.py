@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from autodiff.ir.ops.patches import (
     slidings,
     window_counts,
 )
-from autodiff.ir.ops.registry import PURE, expansion_of, op
+from autodiff.ir.ops.registry import NO_GRADIENT, PURE, expansion_of, op
 from autodiff.ir.ops.rules import same_device, same_dtype
 from autodiff.ir.ops.views import check_fits
 from autodiff.ir.sizes import Size, product
@@ -29,6 +30,7 @@ from autodiff.ir.types import TensorType
 
 _SETTINGS = "int[] stride, int[] padding, int[] dilation, int groups"
 _INLINE_PATCH_ELEMENTS = 1 << 15
+_MANY_FILTERS, _SHARED_PATCH_ELEMENTS = 64, 1 << 20  # Enough products to repay copying patches.
 
 
 def _convolved(sizes: SizeFacts, x: TensorType, weight: TensorType, *settings: Any) -> TensorType:
@@ -51,12 +53,14 @@ def _convolve(x: torch.Tensor, weight: torch.Tensor, *settings: Any) -> torch.Te
     return torch.convolution(x, weight, None, stride, padding, dilation, False, unpadded, groups)
 
 
-def _backward(tensors: Sequence[torch.Tensor], which: int, settings: Sequence[Any]) -> torch.Tensor:
+def _backward(tensors: Sequence[torch.Tensor], settings: Sequence[Any], *which: int) -> Any:
+    """The gradients of the input (0), of the weight (1), or both."""
     *geometry, groups = settings
-    wanted = [at == which for at in range(3)]
-    return torch.ops.aten.convolution_backward.default(
+    wanted = [at in which for at in range(3)]
+    gradients = torch.ops.aten.convolution_backward.default(
         *tensors, None, *geometry, False, [0] * len(geometry[0]), groups, wanted
-    )[which]
+    )
+    return operator.itemgetter(*which)(gradients)
 
 
 def _unread(size: Sequence[int], like: torch.Tensor) -> torch.Tensor:
@@ -78,7 +82,7 @@ convolution = op(
 @op(
     f"prim::TransposedConvolution(Tensor y, Tensor weight, int[] size, {_SETTINGS}) -> Tensor",
     {PURE},
-    lambda y, weight, size, *settings: _backward((y, _unread(size, y), weight), 0, settings),
+    lambda y, weight, size, *settings: _backward((y, _unread(size, y), weight), settings, 0),
 )
 def transposed_convolution(
     sizes: SizeFacts, y: TensorType, weight: TensorType, size: tuple[Size, ...], *settings: Any
@@ -91,7 +95,7 @@ def transposed_convolution(
 @op(
     f"prim::FilterGradient(Tensor y, Tensor x, int[] size, {_SETTINGS}) -> Tensor",
     {PURE},
-    lambda y, x, size, *settings: _backward((y, x, _unread(size, x)), 1, settings),
+    lambda y, x, size, *settings: _backward((y, x, _unread(size, x)), settings, 1),
 )
 def filter_gradient(
     sizes: SizeFacts, y: TensorType, x: TensorType, size: tuple[Size, ...], *settings: Any
@@ -99,6 +103,19 @@ def filter_gradient(
     """The gradient of a convolution's weight, which has the sizes `size`."""
     check_fits(sizes, _convolved(sizes, x, x.with_sizes(size), *settings), y)
     return x.with_sizes(size)
+
+
+@op(
+    f"prim::ConvolutionGradients(Tensor y, Tensor x, Tensor weight, {_SETTINGS}) -> Tensor...",
+    {PURE, NO_GRADIENT},
+    lambda y, x, weight, *settings: _backward((y, x, weight), settings, 0, 1),
+)
+def convolution_gradients(
+    sizes: SizeFacts, y: TensorType, x: TensorType, weight: TensorType, *settings: Any
+) -> tuple[TensorType, TensorType]:
+    """Both of the above in one call. It appears only after differentiation."""
+    check_fits(sizes, _convolved(sizes, x, weight, *settings), y)
+    return x, weight
 
 
 class _AsProduct:
@@ -114,7 +131,9 @@ class _AsProduct:
         self.columns = self.depth * product(self.kernel)
 
     def pays(self, operand: Value) -> bool:
-        return is_small(operand, self.groups * self.rows * self.columns, _INLINE_PATCH_ELEMENTS)
+        dense = facts().proves_at_most(_MANY_FILTERS, self.filters)
+        limit = _SHARED_PATCH_ELEMENTS if dense else _INLINE_PATCH_ELEMENTS
+        return is_small(operand, self.groups * self.rows * self.columns, limit)
 
     def to_matrices(self, images: Value) -> Value:
         """From `(batch, channels, windows..., more...)` to `(group, row, column)`."""
