@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -19,9 +20,12 @@ from autodiff.kernels.description import (
     Scalar,
     Store,
     common_factor,
+    estimate,
     free_symbols,
     in_order,
 )
+
+_MANY_POINTS = 1 << 14
 
 
 class Surroundings(ABC):
@@ -223,7 +227,7 @@ class SweepEmitter(Evaluator):
 
         if isinstance(extent, int) and 0 < extent <= lanes:
             body(None, stop if ragged else None)
-        elif not ragged or (self.outer.target.has_cheap_masks and not self.is_short(depth)):
+        elif not ragged or (self.outer.target.has_cheap_masks and not self.repays_tail(depth)):
             with code.loop(start, stop, lanes) as index:
                 body(index, (stop - index).intrinsic("smin", lanes) if ragged else None)
         else:
@@ -233,9 +237,10 @@ class SweepEmitter(Evaluator):
             with code.when(whole < stop):
                 body(whole, stop - whole)
 
-    def is_short(self, depth: int) -> bool:
+    def repays_tail(self, depth: int) -> bool:
         """Whether a mask for each vector would cost more than a second copy of the body."""
-        return sum(map(len, self.ready[depth + 1 :])) <= 6
+        points = [estimate(level.extent) for level in self.sweep.levels]
+        return points[depth] >= 4 * self.sweep.lanes and math.prod(points) >= _MANY_POINTS
 
     def innermost(self) -> None:
         for (holds, _), failed in zip(self.sweep.checks, self.failures, strict=True):

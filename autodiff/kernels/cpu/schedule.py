@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from autodiff.ir.sizes import product
 from autodiff.kernels.cpu.packing import Pack, PlannedProduct, plan_products
 from autodiff.kernels.cpu.target import Target
 from autodiff.kernels.cpu.tasks import Task, panel_width, serial_task, tiled_tasks, with_bodies
@@ -17,6 +18,7 @@ from autodiff.kernels.description import (
     Statement,
     bodies,
     estimate,
+    free_symbols,
     own_reads,
     walk,
 )
@@ -26,6 +28,7 @@ WORK_PER_THREAD = 6000  # Cycles that pay for waking one.
 _PACKED_BYTES = 4 << 20
 _MOST_STATEMENTS = 32
 _LOOK_AHEAD = 12
+_LONG_RUN = 32  # Adjacent elements that make a tile across the outermost axis worth walking.
 
 
 def schedule(program: Program, target: Target, threads: int) -> list[Any]:
@@ -109,6 +112,16 @@ class _Scheduler:
         if isinstance(statement, Pack):
             return [statement.axes[0]]
         axes = row_axes(statement)
+        if isinstance(statement, Nest) and len(axes) > 2:
+            # A batch norm is cut by channels: it leaves no sums to finish, so its passes can share.
+            kept = [free_symbols(store.target.offset) for store in statement.stores]
+            run = estimate(product(axis.extent for axis in axes[2:]))
+            if (
+                run >= _LONG_RUN
+                and all(axes[1] in k for k in kept)
+                and any(axes[0] not in k for k in kept)
+            ):
+                axes[:2] = axes[1], axes[0]
         if isinstance(statement, PlannedProduct) and statement.row in axes:
             few_rows = estimate(statement.row.extent) < 6 * self.threads
             if statement.source in ("rows", "columns") or few_rows:  # Each tile would pack again.
@@ -159,7 +172,7 @@ class _Scheduler:
             if isinstance(statement, PlannedProduct) and axis is not statement.batch:
                 if axis is statement.column or statement.source in ("rows", "columns"):
                     continue
-            elif split.slabs.keys().isdisjoint(self.footprints[statement].reads & split.split):
+            elif self.footprints[statement].reads.isdisjoint(split.split):
                 if axis is not self.candidates(statement)[0]:
                     continue  # Nothing is gained that would make up for walking across the grain.
             wider = split.copy()

@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import Factory, define, evolve
 
-from autodiff.ir.sizes import Size
+from autodiff.ir.sizes import Size, product
 from autodiff.kernels.cpu.accumulators import place_accumulators
 from autodiff.kernels.cpu.loop_order import linear_step, plan_sweep
 from autodiff.kernels.cpu.packing import Pack, PlannedProduct
@@ -118,6 +118,10 @@ def _tile_rows(split: RowSplit, private: dict[Buffer, Size | None]) -> int:
         for buffer in split.split & read
         if (span := split.tile_only_span(buffer)) is not None
     )
+    sweeps = [s for s in split.axes if type(s) is Nest]
+    if len(sweeps) > 1 and not any(map(bodies, split.axes)):  # They may read the same inputs.
+        points = max(estimate(product(axis.extent for axis in s.axes)) for s in sweeps)
+        row_bytes = max(row_bytes, 4 * points // max(estimate(split.rows), 1))
     if row_bytes or private:
         return max([_TILE_BYTES // max(row_bytes, 1), 1, *least])
     return 2 * max(least) if least else WHOLE_SHARE
