@@ -8,6 +8,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import autodiff
+from benchmarks.libraries import LIBRARIES
 from benchmarks.measure import seconds_per_step, worst_error
 
 Model = tuple[nn.Module, Callable[[Any], Tensor]]
@@ -40,12 +42,12 @@ class Residual(nn.Module):
         return y.relu_()
 
 
-def resnet18() -> Model:
+def resnet18(batch: int = 16, side: int = 64) -> Model:
     widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
     stem = convolution(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
     model = nn.Sequential(*stem, *map(Residual, widths, widths[1:]), *head)
-    images, labels = torch.randn(16, 3, 64, 64), torch.randint(10, (16,))
+    images, labels = torch.randn(batch, 3, side, side), torch.randint(10, (batch,))
     return model, lambda forward: F.cross_entropy(forward(images), labels)
 
 
@@ -63,7 +65,16 @@ def distilgpt2() -> Model:
     return model, lambda forward: forward(input_ids=text, labels=text).loss
 
 
-MODELS = {build.__name__: build for build in (resnet18, transformer_encoder, distilgpt2)}
+def library(name: str) -> Model:
+    model, args = LIBRARIES[name]()
+    return model, lambda forward: forward(*args)
+
+
+MODELS: dict[str, Callable[[], Model]] = {
+    **{build.__name__: build for build in (resnet18, transformer_encoder, distilgpt2)},
+    "resnet18_224": partial(resnet18, 8, 224),
+    **{name: partial(library, name) for name in LIBRARIES},
+}
 COMPILERS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda model: model,
     "torch.compile": torch.compile,
@@ -92,8 +103,8 @@ def main() -> None:
         seconds = seconds_per_step(step, "cpu")
     together = ([torch.cat([x.flatten() for x in each])] for each in (got, wanted))
     print(
-        f"{options.model}, {options.compiler}: step {seconds * 1e3:.0f} ms, "
-        f"first step {first:.1f} s, differs from eager by {worst_error(*together):.0e}"
+        f"{options.model}, {options.compiler}: step {seconds * 1e3:.3g} ms, "
+        f"first step {first:.2f} s, differs from eager by {worst_error(*together):.0e}"
     )
 
 

@@ -112,16 +112,8 @@ class _Scheduler:
         if isinstance(statement, Pack):
             return [statement.axes[0]]
         axes = row_axes(statement)
-        if isinstance(statement, Nest) and len(axes) > 2:
-            # A batch norm is cut by channels: it leaves no sums to finish, so its passes can share.
-            kept = [free_symbols(store.target.offset) for store in statement.stores]
-            run = estimate(product(axis.extent for axis in axes[2:]))
-            if (
-                run >= _LONG_RUN
-                and all(axes[1] in k for k in kept)
-                and any(axes[0] not in k for k in kept)
-            ):
-                axes[:2] = axes[1], axes[0]
+        if isinstance(statement, Nest) and _sums_round_channels(statement, axes):
+            axes[:2] = axes[1], axes[0]
         if isinstance(statement, PlannedProduct) and statement.row in axes:
             few_rows = estimate(statement.row.extent) < 6 * self.threads
             if statement.source in ("rows", "columns") or few_rows:  # Each tile would pack again.
@@ -189,6 +181,14 @@ class _Scheduler:
             if self.is_local(buffer, split)
         }
         return tiled_tasks(members, split, private, self.target, self.threads)
+
+
+def _sums_round_channels(nest: Nest, axes: list[Axis]) -> bool:
+    """As a batch norm does. Cut by channels it leaves no sums to finish, so its passes can join."""
+    if len(axes) < 3 or estimate(product(axis.extent for axis in axes[2:])) < _LONG_RUN:
+        return False
+    kept = [free_symbols(store.target.offset) for store in nest.stores]
+    return all(axes[1] in each for each in kept) and any(axes[0] not in each for each in kept)
 
 
 def _join_serial(steps: list[Any]) -> list[Any]:
