@@ -29,7 +29,9 @@ def _saves_nothing(node: Node) -> bool:
 
 def _shares_memory(node: Node) -> bool:
     if node.op is ops.reshape:
-        return node.inputs[0].op is not ops.expand
+        source = node.inputs[0]
+        before, after = ([n for n in x.sizes if n != 1] for x in (source, node.output))
+        return source.op is not ops.expand and (source.op is not ops.permute or before == after)
     return node.op is ops.detach or (VIEW in node.op.traits and node.op is not ops.flip)
 
 
@@ -83,6 +85,11 @@ class EagerGraph:
                 read = set(node.inputs)
             self._read[node] = read
         return value in self._read[node]
+
+    def is_repeatable(self) -> bool:
+        """Whether a second backward works without `retain_graph`. A product saves even a number."""
+        nodes = [value.node for value in self._live if value.node is not None]
+        return all(_saves_nothing(node) and node.op is not ops.mul for node in nodes)
 
     def independent_outputs(self) -> list[list[int]]:
         """The outputs that require a gradient, in groups that can each have their own backward."""

@@ -95,6 +95,7 @@ class Split:
         with graph.facts.frozen():
             eager = EagerGraph(graph)
             groups = eager.independent_outputs()
+            self.is_repeatable = eager.is_repeatable()
             propagate_requires_grad(self.plain)
             if groups and memory_budget is not None:
                 checkpoint_loops(self.plain, memory_budget)

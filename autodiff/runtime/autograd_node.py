@@ -113,6 +113,7 @@ class AutogradNode:
         self.pick_edges = _picker(part.inputs)
         self.pick_outputs = _picker([offset + at for at in part.vjps])
         self.pick_tensors = _picker(tensors)
+        self.is_repeatable = split.is_repeatable and not tensors
         self.pick_numbers = _picker(numbers) if numbers else None
 
         flagged = [at for at in part.outputs if at in split.flags]
@@ -254,10 +255,15 @@ def _what_is_still_needed(
 ) -> tuple[Variant, list[Tensor]]:
     """A saved tensor has changed. As in eager, that matters only if this backward reads it."""
     node, part = ctx.node, ctx.node.part
+    if node.is_repeatable:  # An earlier backward has freed the saved tensors, but there were none.
+        return node.variant(missing), []
     if _grad_enabled():
         raise error
     saved = ctx._raw_saved_tensors  # It raises if an earlier backward has freed them.
-    edges = zip(part.inputs, ctx.next_functions, strict=True)
+    given = part.inputs
+    if len(given) < len(ctx.next_functions):  # A flat node has an edge for every tensor input.
+        given = [at for at, x in enumerate(node.split.f.inputs) if isinstance(x.type, TensorType)]
+    edges = zip(given, ctx.next_functions, strict=True)
     variant = node.variant(missing, tuple(at for at, (edge, _) in edges if _is_wanted(edge)))
     outputs = [*(None for _ in part.captured_inputs), *part.captured_outputs]
     parameters = variant.df.inputs[len(variant.defined) :]

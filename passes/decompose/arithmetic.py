@@ -196,7 +196,8 @@ def addcdiv(input: Value, tensor1: Value, tensor2: Value, *, value: Any = 1) -> 
 @decomposes("ldexp", layout="preserve")
 def ldexp(input: Value, other: Value) -> Value:
     x, exponent = promoted(floating(input) if not other.dtype.is_floating_point else input, other)
-    return ops.to(widen(x) * widen(exponent).exp2(), x.dtype)
+    scaled = widen(ops.clone(x)) * widen(exponent).exp2()  # Eager does not save `input`.
+    return ops.to(scaled, x.dtype)
 
 
 for _op, _alias in (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from autodiff.ir import ops, terms
@@ -12,7 +13,7 @@ from autodiff.ir.ops.patches import Sliding, add_patches, patches, slidings, win
 from autodiff.ir.ops.rules import same_device, same_dtype
 from autodiff.ir.sizes import product
 from autodiff.passes.decompose.integers import as_int, as_ints, as_sizes
-from autodiff.passes.decompose.table import Layout, decomposes
+from autodiff.passes.decompose.table import Arranged, FromArguments, Layout, decomposes
 
 
 def batched(x: Value, rank: int) -> Value:
@@ -88,7 +89,19 @@ def convolution(
     return _with_bias(ops.convolution(input, weight, *settings), bias)
 
 
+def _line_layout(result: Value, input: Value, weight: Value, *_: Any, **__: Any) -> FromArguments:
+    """Eager makes a line contiguous, so the weight alone can put the channels innermost."""
+
+    def choose(given: Sequence[Arranged]) -> Layout | tuple[int, ...]:
+        if given[1].order != (0, 2, 1) or 1 in weight.sizes[1:]:
+            return "contiguous"
+        return (0, 2, 1) if result.rank == 3 else (1, 0)
+
+    return choose
+
+
 def _register_convolutions(rank: int) -> None:
+    relayout = _line_layout if rank == 1 else None
     transposed_layout: Layout = "channels" if rank == 2 else "contiguous"
 
     def convolve(input: Value, weight: Value, *rest: Any) -> Any:
@@ -96,7 +109,7 @@ def _register_convolutions(rank: int) -> None:
         result = convolution(batched(input, rank), weight, *rest)
         return result if result is NotImplemented else batched_as(result, input)
 
-    @decomposes(f"torch.conv{rank}d", f"F.conv{rank}d", layout="channels")
+    @decomposes(f"torch.conv{rank}d", f"F.conv{rank}d", layout="channels", relayout=relayout)
     def forward(
         input: Value,
         weight: Value,
@@ -109,7 +122,10 @@ def _register_convolutions(rank: int) -> None:
         return convolve(input, weight, bias, stride, padding, dilation, False, 0, groups)
 
     @decomposes(
-        f"torch.conv_transpose{rank}d", f"F.conv_transpose{rank}d", layout=transposed_layout
+        f"torch.conv_transpose{rank}d",
+        f"F.conv_transpose{rank}d",
+        layout=transposed_layout,
+        relayout=relayout,
     )
     def transposed(
         input: Value,

@@ -69,7 +69,10 @@ def _contract(x: _Labelled, y: _Labelled, kept: Sequence[Label]) -> _Labelled:
     )
     if not inner or not (rows or columns):  # No element is used twice: this fuses.
         every = labels + inner
-        return _Labelled(x.arranged(every) * y.arranged(every), every).summed_to(labels)
+        left, right = x.arranged(every), y.arranged(every)
+        if len(inner) > 1 and ops.permute in (left.op, right.op):
+            left, right = ops.clone(left), ops.clone(right)  # Eager may save a flattened copy.
+        return _Labelled(left * right, every).summed_to(labels)
     lead = [product(x.sizes(batch))] if batch else []
     left = x.arranged(
         batch + rows + inner, [*lead, product(x.sizes(rows)), product(x.sizes(inner))]

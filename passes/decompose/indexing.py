@@ -58,7 +58,7 @@ def checked(index: Value, length: Size, wraps: bool = False) -> Value:
     return index
 
 
-def coordinates(x: Value, dim: int, index: Value, wraps: bool = False) -> list[Value]:
+def coordinates(x: Value, dim: int, index: Value) -> list[Value]:
     """An index for each dimension of `x`: `index` for `dim`, and its own position for the rest."""
     if index.rank != x.rank:
         raise ShapeError(f"the index {index.type} and {x.type} differ in rank")
@@ -66,7 +66,7 @@ def coordinates(x: Value, dim: int, index: Value, wraps: bool = False) -> list[V
         if at != dim:
             message = f"the index {index.type} is larger than {x.type} in dimension {at}"
             facts().require_at_most(size, x.sizes[at], message)
-    index = checked(index, x.sizes[dim], wraps)
+    index = checked(index, x.sizes[dim])
     return [index if at == dim else terms.positions(index, at) for at in range(x.rank)]
 
 
@@ -83,6 +83,7 @@ def gather(input: Value, dim: int, index: Value, *, sparse_grad: bool = False) -
 
 @decomposes("take_along_dim")
 def take_along_dim(input: Value, indices: Value, dim: int | None = None) -> Value:
+    wraps = dim is not None  # Then eager takes any index modulo the length.
     if dim is None:
         input, indices, dim = terms.flatten(input), terms.flatten(indices), 0
     dim = as_dim(dim, input.rank)
@@ -92,7 +93,9 @@ def take_along_dim(input: Value, indices: Value, dim: int | None = None) -> Valu
     input, indices = (
         ops.expand(x, replace_at(others, dim, x.sizes[dim])) for x in (input, indices)
     )
-    return ops.gather(input, *coordinates(input, dim, indices, wraps=True))
+    if wraps and input.sizes[dim] != 0:
+        indices = indices % input.sizes[dim]
+    return ops.gather(input, *coordinates(input, dim, indices))
 
 
 @decomposes("take")

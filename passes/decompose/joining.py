@@ -24,7 +24,7 @@ from autodiff.passes.decompose.integers import (
     checked_index,
     slice_window,
 )
-from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.table import Arranged, FromArguments, Layout, decomposes
 from autodiff.passes.decompose.views import at_least, dim_of
 
 
@@ -35,7 +35,27 @@ def _in_one_dtype(tensors: Sequence[Value]) -> list[Value]:
     return [ops.to(x, dtype) for x in tensors]
 
 
-@decomposes("torch.cat", "torch.concat", "torch.concatenate", layout="channels")
+def _joined_layout(parts: Sequence[Arranged]) -> Layout:
+    return "channels" if all(part.is_channels_last for part in parts) else "contiguous"
+
+
+def _stacked_layout(result: Value, tensors: Sequence[Value], dim: int = 0) -> FromArguments:
+    """Eager joins the parts along `dim`, and then splits that in two."""
+    new, rank = as_dim(dim, result.rank), result.rank - 1
+
+    def choose(parts: Sequence[Arranged]) -> Layout | tuple[int, ...]:
+        if new == rank or _joined_layout(parts) == "contiguous":
+            return "contiguous"
+        order = [old + (old >= new) for old in (0, *range(2, rank), 1)]
+        order.insert(order.index(new + 1), new)
+        return tuple(order)
+
+    return choose
+
+
+@decomposes(
+    "torch.cat", "torch.concat", "torch.concatenate", relayout=lambda *_, **__: _joined_layout
+)
 def cat(tensors: Sequence[Value], dim: int = 0) -> Value:
     parts = _in_one_dtype(tensors)
     # A vector with no elements joins anything.
@@ -45,7 +65,7 @@ def cat(tensors: Sequence[Value], dim: int = 0) -> Value:
     return ops.concat(*[ops.reshape(x, nothing) if x.sizes == (0,) else x for x in parts], dim=dim)
 
 
-@decomposes("torch.stack", layout="channels")
+@decomposes("torch.stack", relayout=_stacked_layout)
 def stack(tensors: Sequence[Value], dim: int = 0) -> Value:
     parts = _in_one_dtype(tensors)
     for part in parts:

@@ -17,7 +17,7 @@ from autodiff.ir.ops.rules import broadcast
 from autodiff.ir.sizes import product
 from autodiff.ir.terms import matrix_transpose
 from autodiff.passes.decompose.integers import as_dims, as_int
-from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.table import Layout, decomposes
 from autodiff.passes.decompose.views import unbind
 
 _NAMED: Any = torch.return_types  # Its stubs lack some of the tuples.
@@ -103,7 +103,11 @@ def _holds_vectors(a: Value, b: Value) -> bool:
     return b.rank == 1 or (b.rank == a.rank - 1 and all(map(facts().equal, a.sizes, b.sizes)))
 
 
-@decomposes("linalg.solve_ex", layout="columns")
+def _solution_layout(result: Value, A: Value, B: Value, *, left: bool = True, **_: Any) -> Layout:
+    return "columns" if left and result.dtype.is_floating_point else "contiguous"
+
+
+@decomposes("linalg.solve_ex", relayout=_solution_layout)
 def solve_ex(A: Value, B: Value, *, left: bool = True, check_errors: bool = False) -> Any:
     infos = []
 
@@ -127,7 +131,7 @@ def solve_ex(A: Value, B: Value, *, left: bool = True, check_errors: bool = Fals
     return _NAMED.linalg_solve_ex((solution, info))
 
 
-@decomposes("linalg.solve", layout="columns")
+@decomposes("linalg.solve", relayout=_solution_layout)
 def solve(A: Value, B: Value, *, left: bool = True) -> Value:
     return solve_ex(A, B, left=left, check_errors=True)[0]
 
@@ -208,7 +212,11 @@ def det(A: Value) -> Any:
     return ops.to(minor([list(unbind(row, -1)) for row in unbind(wide, -2)]), A.dtype)
 
 
-@decomposes("matrix_power", "linalg.matrix_power")
+def _power_layout(result: Value, input: Value, n: int) -> Layout:
+    return "columns" if n == -1 else "contiguous"
+
+
+@decomposes("matrix_power", "linalg.matrix_power", relayout=_power_layout)
 def matrix_power(input: Value, n: int) -> Any:
     if input.dtype not in (torch.float32, torch.float64):
         return NotImplemented

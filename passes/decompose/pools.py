@@ -17,7 +17,7 @@ from autodiff.ir.sizes import Size, product
 from autodiff.passes.decompose.convolutions import batched, batched_as
 from autodiff.passes.decompose.integers import as_int, as_ints, as_size, listed
 from autodiff.passes.decompose.operands import require_floating
-from autodiff.passes.decompose.table import Layout, Relayout, decomposes
+from autodiff.passes.decompose.table import Arranged, Layout, Relayout, decomposes
 
 
 def _window(rank: int, kernel: Any, stride: Any, *more: Any) -> list[tuple[int, ...]]:
@@ -80,10 +80,16 @@ def _register_average(rank: int) -> None:
         return _restored(result, input, rank)
 
 
+def _volume_layout(given: Sequence[Arranged]) -> Layout:
+    if len(given[0].order) == 4 and given[0].is_channels_last:
+        raise ShapeError("max_pool3d does not take an unbatched input in channels_last")
+    return "channels"
+
+
 def _register_maximum(rank: int) -> None:
     def layout(result: Value, input: Value, *args: Any, **named: Any) -> Any:
         if rank == 3:
-            return "channels"
+            return _volume_layout
         own_kernel = rank == 1 and not input.type.requires_grad
         return "contiguous" if own_kernel else pool_layout(rank)(result)
 
@@ -108,7 +114,7 @@ def _register_maximum(rank: int) -> None:
 
 
 def _register_with_indices(name: str, rank: int, emit: Callable[..., Any]) -> None:
-    relayout = None if name == "max_pool3d" else pool_layout(rank)
+    relayout = (lambda *_, **__: _volume_layout) if name == "max_pool3d" else pool_layout(rank)
 
     @decomposes(f"F.{name}_with_indices", layout="channels", relayout=relayout)
     def with_indices(*args: Any, **named: Any) -> Any:

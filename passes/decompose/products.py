@@ -43,6 +43,11 @@ def matmul(input: Value, other: Value) -> Value:
         row = matmul(terms.unsqueeze(input, 0), other)
         return terms.squeeze(row, row.rank - 2)
     # A broadcast matrix that is trained would get a gradient for each batch element.
+    if input.rank == other.rank == 3 and (input.sizes[0] == 1) != (other.sizes[0] == 1):
+        if input.sizes[0] == 1 and input.type.requires_grad:
+            input = terms.squeeze(input, 0)
+        elif other.sizes[0] == 1 and other.type.requires_grad:
+            other = terms.squeeze(other, 0)
     if input.rank == 2 < other.rank and input.type.requires_grad:
         flipped = terms.matrix_product(*map(terms.matrix_transpose, (other, input)))
         return terms.matrix_transpose(flipped)

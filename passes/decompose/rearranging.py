@@ -45,7 +45,11 @@ def fliplr(input: Value) -> Value:
 
 
 def _rotated_layout(result: Value, input: Value, k: int = 1, dims: Any = (0, 1)) -> Any:
-    return views.order_before_permute(result) if as_int(k) % 2 else "preserve"
+    if not as_int(k) % 2:
+        return "preserve" if as_int(k) % 4 else "contiguous"
+    first, second = as_dims(dims, input.rank)
+    swapped = {first: second, second: first}
+    return lambda given: tuple(swapped.get(dim, dim) for dim in given[0].order)
 
 
 @decomposes("rot90", relayout=_rotated_layout)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -26,10 +26,20 @@ fits, the result is that very tensor. channels: channels_last if the arguments a
 matrix column-major. view: it aliases the first argument, through the VIEW ops that were emitted.
 """
 
-Relayout = Callable[..., Layout | tuple[int, ...]]
+
+class Arranged(NamedTuple):
+    """How a tensor argument lies in memory."""
+
+    order: tuple[int, ...]
+    is_channels_last: bool
+
+
+FromArguments = Callable[[Sequence[Arranged]], Layout | tuple[int, ...]]
+Relayout = Callable[..., Layout | tuple[int, ...] | FromArguments]
 """For a layout that depends on the call. It takes the result, then the arguments of `emit`.
 
-A tuple lists the result's dimensions, from the outermost in memory to the innermost.
+A tuple lists the result's dimensions, from the outermost in memory to the innermost. A function
+chooses from how the tensor arguments are arranged.
 """
 
 

@@ -26,7 +26,7 @@ from autodiff.ir.errors import ShapeError, UndecidableError
 from autodiff.ir.graph import Value
 from autodiff.ir.sizes import Expr
 from autodiff.ir.types import TensorType
-from autodiff.passes.decompose.table import BY_FUNCTION, Decomposition
+from autodiff.passes.decompose.table import BY_FUNCTION, Arranged, Decomposition
 
 if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
@@ -48,6 +48,7 @@ _VIEWS_OF_EACH_ARGUMENT = (
     "atleast_3d",
 )
 _NEVER_COPIES = ("view", "view_as")
+_FOLDS_BATCHES = ("matmul", "__matmul__", "linear", "einsum")
 
 
 def dispatch(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,6 +71,9 @@ def dispatch(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[
             return function(*map_leaves(_plain, args), **map_leaves(_plain, kwargs))
         if kwargs.get("device") is None and default_device() is not None:
             kwargs = {**kwargs, "device": default_device()}
+    if (kwargs.get("sparse") or kwargs.get("sparse_grad")) and torch.is_grad_enabled():
+        if any(tracer.type_of(tensor).requires_grad for tensor in tensors):
+            raise Unsupported(f"{name} is asked for a sparse gradient")
 
     entry, in_place = _look_up(function, name)
     if entry is not None:
@@ -149,6 +153,9 @@ def _decompose(
         leaves = operands(tracer, "" if in_place else name_of(function), leaves)
         if any(map(_is_complex, leaves)):
             return NotImplemented
+        if entry.name in _FOLDS_BATCHES and len(views) > 1:
+            copied = [view.read() for view in views if _is_copied_to_fold(view)]
+            leaves = [ops.clone(x) if isinstance(x, Value) and x in copied else x for x in leaves]
     positional, named = fill((args, kwargs), leaves)
     try:
         result = entry.emit(*positional, **named)
@@ -186,6 +193,13 @@ def _decompose(
     return map_leaves(wrap, result)
 
 
+def _is_copied_to_fold(view: View) -> bool:
+    """Whether a product may save a copy of this argument, leaving the caller free to change it."""
+    if not view.storage.is_external or view.type.rank < 3:
+        return False
+    return not view.layout.has_format(facts(), torch.contiguous_format)
+
+
 def _returns_its_argument(
     entry: Decomposition, views: list[View], leaves: list[Any], result: Any, kwargs: dict[str, Any]
 ) -> bool:
@@ -207,6 +221,9 @@ def preserved_order(view: View, memory_format: Any) -> Order | None:
 
 def _order(layout: Any, result: Value, views: list[View], wanted: Any) -> Order | None:
     rank, layouts = result.rank, [view.layout for view in views]
+    if callable(layout):
+        formats = [channels_order(len(x.sizes), [x]) is not None for x in layouts]
+        layout = layout(list(map(Arranged, (x.order for x in layouts), formats)))
     if isinstance(layout, tuple):
         return layout
     if layout in ("preserve", "cast") and views and views[0].type.rank == rank:

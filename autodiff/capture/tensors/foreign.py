@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +18,13 @@ from autodiff.capture.tensors.pinning import pin
 from autodiff.capture.tensors.probes import FILLINGS, Probe, Specimen, evaluate
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.torch_call import ANY_SIZE, BoundCall, TorchCall, share_memory
-from autodiff.capture.tensors.views import Step
+from autodiff.capture.tensors.views import Step, steps_between
 from autodiff.ir import ops
 from autodiff.ir.builder import builder, facts
 from autodiff.ir.draws import fresh_key
 from autodiff.ir.graph import Value
 from autodiff.ir.sizes import Expr, Size, Symbol, symbols_of
+from autodiff.ir.terms import pad_with
 from autodiff.ir.types import BOOL, CPU, TensorType, Type, type_of
 from autodiff.passes.decompose.casts import resolve_device
 
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
 
 _SMALL = 1 << 16  # Elements. Below this, a real run is far quicker than loading the meta kernels.
+_COMPLEX_VIEWS = ("real", "imag", "conj", "view_as_real")  # Their strides follow from their base's.
 
 
 def call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -38,6 +41,22 @@ def call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 def _is_tensor(item: Any) -> bool:
     return isinstance(item, Value) and isinstance(item.type, TensorType)
+
+
+def _allocate_like(value: Value, layout: Layout) -> View:
+    """Memory for a result, which may be the corner of a larger workspace, as that of `lstsq` is."""
+    order, strides = layout.order, list(map(estimate, layout.strides))
+    if value.sizes != layout.sizes or layout.overlaps_itself or layout.is_dense(facts()):
+        return allocate(value, order)
+    workspace = value
+    for outer, inner in itertools.pairwise(order):
+        gap = strides[outer] // max(strides[inner], 1) - estimate(layout.sizes[inner])
+        workspace = pad_with(workspace, inner, 0, max(gap, 0))
+    whole, corner = allocate(workspace, order), workspace
+    for dim, size in enumerate(value.sizes):
+        corner = ops.window(corner, dim, 0, size)
+    steps = steps_between(workspace, corner)
+    return whole.derive(steps, corner, whole.layout._replace(sizes=value.sizes)) if steps else whole
 
 
 class _ForeignCall:
@@ -164,7 +183,10 @@ class _ForeignCall:
             if shifted == lengths[0]:
                 return shifted
             here, there = self._assignment(), self._assignment(shifted=True)
-            gaps = [(size, lengths[0] - evaluate(size, here)) for size in self._known_sizes()]
+            known = self._known_sizes()
+            if "fft" in self.name:  # A real signal and the half of its spectrum that is kept.
+                known += [*(n // 2 + 1 for n in known), *(2 * n - 2 for n in known)]
+            gaps = [(size, lengths[0] - evaluate(size, here)) for size in known]
             for size, gap in sorted(gaps, key=lambda pair: abs(pair[1])):
                 if evaluate(size, there) + gap == shifted:
                     return size + gap
@@ -181,7 +203,13 @@ class _ForeignCall:
 
     # Emitting.
 
-    def _emit(self, call: TorchCall, inputs: Sequence[Any], types: Sequence[Type]) -> list[Value]:
+    def _emit(
+        self,
+        call: TorchCall,
+        inputs: Sequence[Any],
+        types: Sequence[Type],
+        flat_in: tuple[int, ...] = (),
+    ) -> list[Value]:
         sizes = [size for kind in types if isinstance(kind, TensorType) for size in kind.sizes]
         binds = tuple(self.bound.values())
         expected = tuple(ANY_SIZE if size in binds else size for size in sizes)
@@ -199,6 +227,8 @@ class _ForeignCall:
         )
         if binds:
             node.attributes["binds"] = binds
+        if flat_in:
+            node.attributes["flat_in"] = flat_in
         return [
             stop_gradient(value) if value.type.requires_grad and not kind.requires_grad else value
             for value, kind in zip(node.outputs, types, strict=False)
@@ -228,7 +258,8 @@ class _ForeignCall:
             draws_on = self.device if probe.is_random and not self.generators else None
             copied = {at: self.specimens[at].layout.order for at in probe.written}
             call = TorchCall(self.call, copied, probe.written, tuple(kept), draws_on)
-            values = self._emit(call, self.inputs, [types[at] for at in kept])  # type: ignore[misc]
+            kinds = [kind for at, kind in enumerate(types) if kind is not None and at in kept]
+            values = self._emit(call, self.inputs, kinds, self._without_gradient(probe))
             for at, value in zip(kept, values, strict=True):
                 if at >= count:
                     self._write_back(probe, probe.written[at - count], value)
@@ -236,10 +267,17 @@ class _ForeignCall:
                     layout = Layout(tuple(output.shape), output.stride())
                     if "strided" in self.name and not layout.is_dense(facts()):
                         raise Unsupported(f"{self.name} makes a tensor with gaps or overlaps")
-                    results[at] = Proxy.of(allocate(value, layout.order))
+                    results[at] = Proxy.of(_allocate_like(value, layout))
                 else:
                     results[at] = self.tracer.numbers.from_value(value)
         return fill(probe.result, results)
+
+    def _without_gradient(self, probe: Probe) -> tuple[int, ...]:
+        """Some ops cut their backward short when an argument is empty."""
+        if probe.written or all(s.kind.numel != 0 for s in self.specimens.values()):
+            return ()
+        with self.tracer.outside():
+            return probe.without_gradient()
 
     def _aliased_input(self, probe: Probe, output: Any) -> int | None:
         if not isinstance(output, torch.Tensor):
@@ -256,8 +294,13 @@ class _ForeignCall:
         """A view that only torch can make. It follows writes to its base, but takes none."""
         if len(self.specimens) > 1 or any(isinstance(x, Value) for x in self.inputs[1:]):
             raise Unsupported(f"{self.name} makes a view that depends on data")
-        self._specialize()
         base = as_source(self.tracer.view_of(self.given[source]))
+        strides: tuple[Size, ...] = output.stride()
+        if self.name in _COMPLEX_VIEWS:
+            scale = base.type.dtype.itemsize // output.itemsize
+            strides = (*(n * scale for n in base.layout.strides), *strides[base.type.rank :])
+        else:
+            self._specialize()
         if "strided" in self.name:
             offset_given = len(self.call.tree[0]) > 3 or "storage_offset" in self.call.tree[1]
             whole = base.layout.is_dense(facts()) and not self.tracer.is_view(self.given[source])
@@ -271,7 +314,7 @@ class _ForeignCall:
 
         bound = self.call
         step = Step(emit, lambda x: leaves_of(bound(x, *numbers))[at], (), kind.sizes)
-        return base.derive([step], emit(base.read()), Layout(kind.sizes, output.stride(), None))
+        return base.derive([step], emit(base.read()), Layout(kind.sizes, strides, None))
 
 
 class _Drawing:

@@ -303,18 +303,22 @@ def register_hook(tracer: Tracer, x: torch.Tensor, hook: Callable[..., Any]) -> 
         return [ops.where(call.outputs[1], call.outputs[0], gradient)]
 
     block = first_that_captures([value.type] * 2, captured, called)
+    latest = value
+    while value.node.op is ops.custom_gradient and value.node.attributes["name"] == "hook":
+        value = value.node.inputs[0]  # Backward reaches the earlier hooks first.
+        assert value.node is not None
     users = list(value.uses)
     node = builder().insert(
         ops.custom_gradient, [value, value], [value.type], [block], name="hook", results=1
     )
-    earlier = value.node.op is ops.custom_gradient and value.node.attributes["name"] == "hook"
-    if earlier or users:  # The hook sees the gradients of earlier uses too.
-        if earlier or any(v.node and not v.is_constant for v in block.free_values()):
+    if users:  # The hook sees the gradients of earlier uses too.
+        if any(v.node and not v.is_constant for v in block.free_values()):
             raise Unsupported("a hook is put on a tensor that is already in use")
         node.move_before(value.node.next)
         for user, at in users:
             user.set_input(at, node.output)
-    view.replace(tracer.memory, node.output)
+    if value is latest:
+        view.replace(tracer.memory, node.output)
     return _Handle()
 
 

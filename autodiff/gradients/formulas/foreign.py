@@ -64,10 +64,11 @@ def foreign_gradient(
     *inputs: Any,
     name: str,
     function: Callable[..., Sequence[Any]],
+    flat_in: Sequence[int] = (),
     **_: Any,
 ) -> Gradients:
     given = [at for at, g in enumerate(grad) if g is not None and is_differentiable(g.dtype)]
-    wanted = [at for at, item in enumerate(inputs) if _wants_gradient(item)]
+    wanted = [at for at, item in enumerate(inputs) if _wants_gradient(item) and at not in flat_in]
     if not given or not wanted:
         return {}
     node = builder().insert(
@@ -77,6 +78,8 @@ def foreign_gradient(
         name=name,
         function=Pullback(function, tuple(given), tuple(wanted)),
     )
+    if flat_in:
+        node.attributes["flat_in"] = flat_in
     found = dict(zip(wanted, node.outputs, strict=True))
     return {"inputs": [found.get(at) for at in range(len(inputs))]}
 
