@@ -16,6 +16,9 @@ from autodiff.ir.ops.rules import promote
 from autodiff.ir.types import AnyTensorType, ScalarType, TensorType, type_of
 
 LN2 = math.log(2)
+SPLITS_TIES = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
+"""From this release, torch's `clamp`, `fmax` and `fmin` treat a tie as `maximum` does, and pass
+nothing at a bound that is a number."""
 
 
 def is_tensor_value(operand: Any) -> bool:
@@ -99,6 +102,16 @@ def clamp_max(x: Value, high: Any) -> Value:
 @composite("clamp", "x low high", "same", takes_numbers=False)
 def clamp(x: Value, low: Any, high: Any) -> Value:
     return ops.minimum(ops.maximum(x, low), high)
+
+
+@composite("fmax", "x y", "same", takes_numbers=False)
+def fmax(x: Value, y: Value) -> Value:
+    return ops.where((x >= y) | is_nan(y), x, y)
+
+
+@composite("fmin", "x y", "same", takes_numbers=False)
+def fmin(x: Value, y: Value) -> Value:
+    return ops.where((x <= y) | is_nan(y), x, y)
 
 
 @composite("reciprocal", "x", "float")

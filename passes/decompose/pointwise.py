@@ -155,8 +155,8 @@ def minimum(input: Value, other: Value) -> Value:
     return input & other if common_dtype(input, other) == torch.bool else input.minimum(other)
 
 
-binary("fmax")(lambda x, y: ops.where((x >= y) | is_nan(y), x, y))
-binary("fmin")(lambda x, y: ops.where((x <= y) | is_nan(y), x, y))
+binary("fmax")(ops.fmax)
+binary("fmin")(ops.fmin)
 
 
 @binary("heaviside")

@@ -11,6 +11,8 @@ from autodiff.gradients.formulas.pointwise import TWO_OVER_ROOT_PI, unary_gradie
 from autodiff.gradients.formulas.table import Gradients, gradient_of
 from autodiff.ir import ops
 from autodiff.ir.graph import Value
+from autodiff.ir.ops.composites import SPLITS_TIES, is_nan, is_tensor_value
+from autodiff.ir.ops.registry import Op
 
 ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
@@ -20,23 +22,62 @@ def flat_in_gradient(grad: Value, result: Value, value: Value, x: Value) -> Grad
     return Gradients(value=grad, x=zero_gradient(grad))
 
 
+def _one_bound(grad: Value, x: Value, bound: Any, inside: Op, outside: Op) -> tuple[Any, Any]:
+    """The gradients of `x` and of its bound. The two comparisons are strict."""
+    if not SPLITS_TIES:
+        passes = inside(x, bound) | x.eq(bound)
+        return ops.where(passes, grad, 0), ops.where(outside(x, bound), grad, 0)
+    if not is_tensor_value(bound):
+        return ops.where(inside(x, bound), grad, 0), None
+    share = ops.where(x.eq(bound), grad / 2, grad)
+    return ops.where(outside(x, bound), 0, share), ops.where(inside(x, bound), 0, share)
+
+
 @gradient_of(ops.clamp_min)
 def clamp_min_gradient(grad: Value, result: Value, x: Value, low: Any) -> Gradients:
-    return Gradients(x=ops.where(x >= low, grad, 0), low=ops.where(x < low, grad, 0))
+    return Gradients(zip(("x", "low"), _one_bound(grad, x, low, ops.gt, ops.lt), strict=True))
 
 
 @gradient_of(ops.clamp_max)
 def clamp_max_gradient(grad: Value, result: Value, x: Value, high: Any) -> Gradients:
-    return Gradients(x=ops.where(x <= high, grad, 0), high=ops.where(x > high, grad, 0))
+    return Gradients(zip(("x", "high"), _one_bound(grad, x, high, ops.lt, ops.gt), strict=True))
 
 
 @gradient_of(ops.clamp)
 def clamp_gradient(grad: Value, result: Value, x: Value, low: Any, high: Any) -> Gradients:
+    roomy, crossed = ops.lt(low, high), ops.lt(high, low)
+    if not SPLITS_TIES:
+        return Gradients(
+            x=ops.where((x >= low) & (x <= high), grad, 0),
+            low=ops.where((x < low) & roomy, grad, 0),
+            high=ops.where((x > high) | crossed, grad, 0),
+        )
+    if not is_tensor_value(low):
+        return Gradients(x=ops.where((x > low) & (x < high), grad, 0))
+    at_low, at_high, ordered = x.eq(low) & roomy, x.eq(high) & roomy, ops.le(low, high)
+    share = ops.where(at_low | at_high, grad / 2, grad)
     return Gradients(
-        x=ops.where((x >= low) & (x <= high), grad, 0),
-        low=ops.where((x < low) & ops.lt(low, high), grad, 0),
-        high=ops.where((x > high) | ops.lt(high, low), grad, 0),
+        x=ops.where((x < low) | (x > high) | crossed, 0, share),
+        low=ops.where(((x < low) & ordered) | at_low, share, 0),
+        high=ops.where(((x > high) & ordered) | crossed | at_high, share, 0),
     )
+
+
+def _ignoring_nan(grad: Value, x: Value, y: Value, wins: Op, loses: Op) -> Gradients:
+    if SPLITS_TIES:
+        return Gradients(zip("xy", _one_bound(grad, x, y, wins, loses), strict=True))
+    first = wins(x, y) | x.eq(y) | is_nan(y)
+    return Gradients(x=ops.where(first, grad, 0), y=ops.where(first, 0, grad))
+
+
+@gradient_of(ops.fmax)
+def fmax_gradient(grad: Value, result: Value, x: Value, y: Value) -> Gradients:
+    return _ignoring_nan(grad, x, y, ops.gt, ops.lt)
+
+
+@gradient_of(ops.fmin)
+def fmin_gradient(grad: Value, result: Value, x: Value, y: Value) -> Gradients:
+    return _ignoring_nan(grad, x, y, ops.lt, ops.gt)
 
 
 @gradient_of(ops.lerp)
