@@ -57,7 +57,7 @@ def clamp_gradient(grad: Value, result: Value, x: Value, low: Any, high: Any) ->
     at_low, at_high, ordered = x.eq(low) & roomy, x.eq(high) & roomy, ops.le(low, high)
     share = ops.where(at_low | at_high, grad / 2, grad)
     return Gradients(
-        x=ops.where((x < low) | (x > high) | crossed, 0, share),
+        x=ops.where((x < low) | (x > high), 0, share),
         low=ops.where(((x < low) & ordered) | at_low, share, 0),
         high=ops.where(((x > high) & ordered) | crossed | at_high, share, 0),
     )
