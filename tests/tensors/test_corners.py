@@ -132,6 +132,39 @@ def test_spectra_keep_sizes_symbolic():
     assert assert_agrees(filtered, *makers, order=1).compilations == 2
 
 
+class Amplify(torch.autograd.Function):
+    @staticmethod
+    def forward(x, gain=3.0):
+        return x * 1
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.gain = inputs[1]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.gain, None
+
+
+amplify = Amplify.apply
+
+
+def test_apply_is_captured_however_it_is_reached():
+    def amplified(x):
+        return amplify(x).sin() + Amplify.apply(x, gain=5.0).cos()
+
+    assert assert_agrees(amplified, *[lambda: (leaf(3),)] * 3).compilations == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be compiled")
+@pytest.mark.parametrize("callee", ["amplify", "Amplify.apply"])
+def test_code_without_source_keeps_a_custom_backward(callee):
+    x, compiled = leaf(3), autodiff.jit(eval(f"lambda x: {callee}(x).sum()"))
+    for _ in range(2):
+        assert torch.autograd.grad(compiled(x), x)[0].tolist() == [3, 3, 3]
+    assert compiled.compilations <= 1
+
+
 def test_sparse_gradient_stays_sparse():
     table = torch.nn.Embedding(5, 3, sparse=True)
     with pytest.warns(match="sparse gradient"):

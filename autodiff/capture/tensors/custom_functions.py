@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -28,34 +29,56 @@ if TYPE_CHECKING:
 
 _DEEPEST_BACKWARD = 3  # A backward may apply its own function, whose backward does the same.
 
+_NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
+_HAS_NO_WRAPPER = vars(torch.autograd.Function)["apply"] is _NATIVE_APPLY  # From torch 2.14 on.
+
 _lock = threading.Lock()
 _captures = 0
 
 
+def is_native_apply(callee: Any) -> bool:
+    """Whether this is some function's `apply`, bound before capture began, from torch 2.14 on."""
+    if not inspect.isbuiltin(callee) or callee.__name__ != "apply":
+        return False
+    return isinstance(callee.__self__, type) and issubclass(callee.__self__, _SingleLevelFunction)
+
+
+def capture_apply(tracer: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_setup_context_defined(cls.setup_context):
+        bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
+    args = tuple(map(tracer.host.expose, args))
+    with tracer.working():
+        if kwargs:
+            raise Unsupported(f"{cls.__name__}.apply is given keyword arguments")
+        return _Application(tracer, cls, args).capture()
+
+
 @contextlib.contextmanager
 def intercepted(current_tracer: Callable[[], Tracer | None]) -> Iterator[None]:
-    """No mode sees `Function.apply`. It calls its base class's, which is replaced for a while."""
+    """No mode sees `Function.apply`, so the native method behind it is replaced for a while."""
     global _captures
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         tracer = current_tracer()
         if tracer is None or not torch._C._is_torch_function_enabled():
-            return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
-        with tracer.working():
-            if kwargs:
-                raise Unsupported(f"{cls.__name__}.apply is given keyword arguments")
-            return _Application(tracer, cls, args).capture()
+            return _NATIVE_APPLY.__get__(None, cls)(*args, **kwargs)
+        return capture_apply(tracer, cls, *args, **kwargs)
 
+    holder: Any = torch.autograd.Function if _HAS_NO_WRAPPER else _SingleLevelFunction
     with _lock:
         _captures += 1
-        _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+        holder.apply = classmethod(apply)
     try:
         yield
     finally:
         with _lock:
             _captures -= 1
-            if not _captures:
-                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+            if not _captures and _HAS_NO_WRAPPER:
+                holder.apply = _NATIVE_APPLY
+            elif not _captures:
+                del holder.apply
 
 
 class Context:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.utils.checkpoint
 
-from autodiff.capture.tensors import copies, transforms
+from autodiff.capture.tensors import copies, custom_functions, transforms
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir.ops.rules import broadcast
 
@@ -124,5 +124,7 @@ _REPLACEMENTS: dict[int, Callable[..., Any]] = {
 
 
 def find(tracer: Tracer, function: Any) -> Callable[..., Any] | None:
+    if custom_functions.is_native_apply(function):
+        return functools.partial(custom_functions.capture_apply, tracer, function.__self__)
     replacement = _REPLACEMENTS.get(id(function))
     return None if replacement is None else functools.partial(replacement, tracer)

@@ -46,6 +46,9 @@ class _Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch._C._are_functorch_transforms_active():
             raise Unsupported("it uses a transform of torch.func that cannot be captured")
+        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+            # Torch turns forward mode off while it runs a custom function's `forward` itself.
+            raise Unsupported("code that capture cannot follow applies an autograd.Function")
         with self.tracer.working():
             return calls.dispatch(self.tracer, func, args, kwargs or {})
 
@@ -78,6 +81,7 @@ class Tracer:
         enter(_holding(number_reader, self.numbers.read))
         enter(_holding(run_time_integers, self.numbers))
         enter(custom_functions.intercepted(current_tracer))
+        enter(torch.autograd.forward_ad._set_fwd_grad_enabled(True))
         enter(Builder(self.graph.block))
         enter(self._mode)
         return self
