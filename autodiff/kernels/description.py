@@ -8,26 +8,39 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from attrs import Factory, define
 
 from autodiff.ir.graph import constant_key
-from autodiff.ir.sizes import Size, Symbol, hint_of, substitute, symbols_of, terms_of
+from autodiff.ir.sizes import Size, Symbol, substitute, symbols_of, terms_of
 
 _TYPICAL_SIZE = 64
+_expected: ContextVar[Mapping[Symbol, int]] = ContextVar("expected sizes")
+
+
+@contextmanager
+def expecting(values: Mapping[Symbol, int]) -> Iterator[None]:
+    """Have `estimate` take the symbols to be about these values."""
+    token = _expected.set(values)
+    try:
+        yield
+    finally:
+        _expected.reset(token)
 
 
 def estimate(size: Size) -> int:
     """A likely value, for choices that affect speed alone."""
-    hint = hint_of(size)
-    if hint is None:
-        guess = substitute(size, {s: s.hint or _TYPICAL_SIZE for s in symbols_of(size)})
-        assert isinstance(guess, int)
-        return guess
-    return hint
+    if isinstance(size, int):
+        return size
+    expected = _expected.get({})
+    guess = substitute(size, {s: expected.get(s) or s.hint or _TYPICAL_SIZE for s in size.symbols})
+    assert isinstance(guess, int)
+    return guess
 
 
 def common_factor(size: Size) -> int:

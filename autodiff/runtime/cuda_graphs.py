@@ -21,7 +21,8 @@ from autodiff.ir.sizes import Symbol, substitute
 from autodiff.ir.types import CPU
 from autodiff.kernels.cuda.schedule import HostLoop, Step
 from autodiff.kernels.description import estimate
-from autodiff.runtime.cuda_plan import Layout, Plan, Variant, as_number
+from autodiff.runtime.cuda_plan import Plan, Variant, as_number
+from autodiff.runtime.layouts import Layout
 
 MOST_BYTES = 2 << 30  # That all recordings together keep.
 MOST_LAUNCHES = 50_000  # In one graph.

@@ -18,17 +18,9 @@ from autodiff.kernels.cuda.schedule import HostLoop, Kernel, Step, launches, sch
 from autodiff.kernels.cuda.tiling import ALIGNMENT
 from autodiff.kernels.description import Access, Axis, Buffer, Footprint, Product, Program
 from autodiff.runtime.buffers import lay_out
+from autodiff.runtime.layouts import Layout
 
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
-
-
-class Layout(NamedTuple):
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    def empty(self, device: torch.device) -> torch.Tensor:
-        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=device)
 
 
 class Variant:
@@ -38,10 +30,8 @@ class Variant:
     graph keeps its arguments, so it reads them from memory.
     """
 
-    def __init__(
-        self, program: Program, strides: list[tuple[Size, ...]], on_host: list[int]
-    ) -> None:
-        self.program, self.strides, self.on_host = program, strides, on_host
+    def __init__(self, program: Program, on_host: list[int]) -> None:
+        self.program, self.on_host = program, on_host
         self.steps = schedule(program)
         self.has_host_loop = any(isinstance(step, HostLoop) for step in self.steps)
         self.by_value = set() if self.has_host_loop else {program.inputs[at] for at in on_host}

@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
 
 from autodiff.ir.sizes import Size, contiguous_strides
 
 Order = Sequence[int] | None
 """Dimensions from the outermost in memory to the innermost; None for a contiguous tensor."""
+
+
+class Layout(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=device)
 
 
 def dense_strides(sizes: Sequence[Size], order: Order) -> tuple[Size, ...]:

@@ -14,25 +14,20 @@ from typing import Any, NamedTuple
 import torch
 
 from autodiff.ir.errors import RunError
-from autodiff.ir.graph import Graph, Value
-from autodiff.ir.sizes import Size, Symbol, substitute
-from autodiff.ir.symbols import bound_by, symbols_used
-from autodiff.ir.types import CPU, ScalarType, TensorType, sizes_in
+from autodiff.ir.graph import Graph
+from autodiff.ir.sizes import Symbol, substitute
+from autodiff.ir.types import ScalarType, TensorType
 from autodiff.kernels.cpu import target as targets
 from autodiff.kernels.cpu import threads
 from autodiff.kernels.cpu.accumulators import THREAD_COUNT
 from autodiff.kernels.cpu.emit_program import EMPTY, ENTRY, NUMBER, TENSOR, EmittedProgram
 from autodiff.kernels.cpu.linker import Loaded
 from autodiff.kernels.cpu.outline import outline
-from autodiff.kernels.description import Axis, Buffer
-from autodiff.kernels.lower import lower, tensor_constants
+from autodiff.kernels.description import Axis, Buffer, Program
 from autodiff.runtime import buffers
-from autodiff.runtime.collector import collector_paused
-from autodiff.runtime.interpreter import Frame
-from autodiff.runtime.layouts import Order, dense_strides, stride_pattern
+from autodiff.runtime.layouts import Order
+from autodiff.runtime.variants import MOST_PLANS, Variants
 
-_MOST_PLANS = 256
-_MOST_VARIANTS = 8  # After these, strides are passed at run time.
 _ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
 _NUMBER_FORMATS = {torch.int64: "q", torch.float64: "d", torch.bool: "?7x"}
 
@@ -44,7 +39,6 @@ class Variant(NamedTuple):
     program: EmittedProgram
     code: Loaded
     entry: Any
-    strides: list[tuple[Size, ...]]
 
 
 class NativeFunction:
@@ -59,20 +53,9 @@ class NativeFunction:
         fallback: Callable[..., Sequence[Any]],
     ) -> None:
         self._graph, self._name, self._fallback = graph, name, fallback
-        self._constants = [
-            value.node.attributes["value"] for value in tensor_constants(graph) if value.node
-        ]
-        self._inputs = [*graph.inputs, *tensor_constants(graph)]
-        self._output_strides = [
-            dense_strides(value.sizes, order)
-            for value, order in zip(graph.outputs, orders, strict=True)
-        ]
-        used = set().union(*(symbols_used(node) for node in (*graph.nodes, graph.block.end)))
-        self._symbols = sorted(used - set(bound_by(graph.inputs)), key=lambda s: s.order)
-        self._sizes = {
-            s for v in _all_values(graph) for s in sizes_in(v.type) if not isinstance(s, int)
-        }
-        self._variants: dict[Any, Variant | None] = {}
+        self._variants = Variants(graph, orders, self._compile)
+        has_halves = any(kind.dtype == torch.float16 for kind in self._variants.types)
+        self._can_compile = targets.current().converts_halves or not has_halves
         self._plans: dict[Any, tuple[Any, ...] | None] = {}
         self.run = self._write_launcher()
 
@@ -88,8 +71,8 @@ class NativeFunction:
             elif value.type.size is not None:
                 key.append(name)
             passed.append(f"{name}.data_ptr()" if isinstance(value.type, TensorType) else name)
-        key += [f"symbols[needed[{at}]]" for at in range(len(self._symbols))]
-        passed += [f"constants[{at}].data_ptr()" for at in range(len(self._constants))]
+        key += [f"symbols[needed[{at}]]" for at in range(len(self._variants.outer_symbols))]
+        passed += [f"constants[{at}].data_ptr()" for at in range(len(self._variants.constants))]
         passed += [f"{name}.data_ptr()" for name in outputs]
         returned = [
             f"{name}.item()" if isinstance(value.type, ScalarType) else name
@@ -129,15 +112,15 @@ def run({arguments}symbols=None):
 """
         formats = [
             _NUMBER_FORMATS[value.dtype] if isinstance(value.type, ScalarType) else "Q"
-            for value in self._inputs
+            for value in self._variants.inputs
         ]
         scope = {
             "threads": torch.get_num_threads,
             "plans": self._plans,
             "prepare": self._prepare,
             "fallback": self._fallback,
-            "needed": self._symbols,
-            "constants": self._constants,
+            "needed": self._variants.outer_symbols,
+            "constants": self._variants.constants,
             "pack": struct.Struct(f"={''.join(formats)}{len(outputs)}Q").pack,
             "arenas": buffers.idle_arenas,
             "Arena": buffers.Arena,
@@ -149,90 +132,41 @@ def run({arguments}symbols=None):
         return scope["run"]  # type: ignore[return-value]
 
     def _prepare(self, key: Any, inputs: tuple[Any, ...], symbols: Any) -> tuple[Any, ...] | None:
-        frame = Frame([], {symbol: symbols[symbol] for symbol in self._symbols})
-        items = [*inputs, *self._constants]
-        frame.bind(self._inputs, items, set())
-        if not all(_fits(v, item, frame) for v, item in zip(self._inputs, items, strict=True)):
+        items = [*inputs, *self._variants.constants]
+        chosen = self._choose(items, symbols) if self._can_compile else None
+        if chosen is None:
             return None
-        if any(frame.size(size) <= 0 for size in self._sizes):
-            return None
-        variant = self._variant(items)
-        if variant is None:
-            return None
-        for strides, item in zip(variant.strides, items, strict=True):
-            for stride, actual in zip(strides, item.stride() if strides else (), strict=True):
-                for symbol in () if isinstance(stride, int) else stride.symbols:
-                    frame.symbols.setdefault(symbol, actual)
-        frame.symbols[THREAD_COUNT] = torch.get_num_threads()
-        shapes = [tuple(map(frame.size, value.sizes)) for value in self._graph.outputs]
-        makers = [
-            buffers.allocator(shape, tuple(map(frame.size, strides)), value.dtype)
-            for value, shape, strides in zip(
-                self._graph.outputs, shapes, self._output_strides, strict=True
-            )
-        ]
+        variant, values, layouts = chosen
         roles = [
             NUMBER if not isinstance(item, torch.Tensor) else TENSOR if item.numel() else EMPTY
             for item in items
         ]
-        table, size = _table(variant.program, roles, frame.symbols)
-        if len(self._plans) >= _MOST_PLANS:
+        table, size = _table(variant.program, roles, {**values, THREAD_COUNT: key[0]})
+        if len(self._plans) >= MOST_PLANS:
             self._plans.clear()
+        makers = [buffers.allocator(*layout) for layout in layouts]
         plan = self._plans[key] = variant.entry, table, size, variant, *makers
         return plan
 
-    def _variant(self, items: list[Any]) -> Variant | None:
-        patterns = tuple(
-            stride_pattern(value.sizes, item.shape, item.stride()) if value.rank else ()
-            for value, item in zip(self._inputs, items, strict=True)
-        )
-        if patterns not in self._variants and len(self._variants) >= _MOST_VARIANTS:
-            patterns = tuple(tuple(s if s in (0, 1) else None for s in each) for each in patterns)
-        if patterns not in self._variants:
-            strides = [
-                tuple(Symbol("stride", 1).size if s is None else s for s in pattern)
-                for pattern in patterns
-            ]
-            self._variants[patterns] = self._compile(strides, targets.current())
-        return self._variants[patterns]
-
-    @collector_paused()
-    def _compile(self, strides: list[tuple[Size, ...]], target: targets.Target) -> Variant | None:
-        if not target.converts_halves and any(
-            getattr(value.type, "dtype", None) == torch.float16
-            for value in _all_values(self._graph)
-        ):
-            return None
+    def _choose(self, items: list[Any], symbols: Any) -> Any:
         try:
-            description = lower(self._graph, strides, self._output_strides)
-            program = EmittedProgram(description, target, max(torch.get_num_threads(), 2))
-            if "kernels" in os.environ.get("AUTODIFF_LOG", ""):
-                summary = textwrap.indent(outline(description, program.steps), ";   ")
-                print(f"; {self._name}\n{summary}\n{program.module}\n", file=sys.stderr)
-            code = Loaded(program.module, ENTRY, target)
+            return self._variants.choose(items, symbols, lambda _, x: x.is_cpu and not x.is_neg())
         except Exception as error:
             if os.environ.get("AUTODIFF_VERIFY") == "1":
                 raise
+            self._can_compile = False
             message = f"autodiff: {self._name} runs in the interpreter: no native code ({error!r})"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             return None
-        return Variant(program, code, _ENTRY_TYPE(code.address), strides)
 
-
-def _all_values(graph: Graph) -> list[Value]:
-    values = list(graph.inputs)
-    for node in graph.walk():
-        values += node.outputs if node.subgraph is None else _all_values(node.subgraph)
-    return [value for value in values if isinstance(value.type, TensorType)]
-
-
-def _fits(value: Value, item: Any, frame: Frame) -> bool:
-    """Whether the item is all that the code takes it to be. Its safety rests on this."""
-    if not isinstance(value.type, TensorType):
-        return not isinstance(item, torch.Tensor)
-    sizes = tuple(map(frame.size, value.sizes))
-    same = item.shape == sizes and item.dtype == value.dtype and item.device == CPU
-    return same and not item.is_neg()
+    def _compile(self, description: Program) -> Variant:
+        target = targets.current()
+        program = EmittedProgram(description, target, max(torch.get_num_threads(), 2))
+        if "kernels" in os.environ.get("AUTODIFF_LOG", ""):
+            summary = textwrap.indent(outline(description, program.steps), ";   ")
+            print(f"; {self._name}\n{summary}\n{program.module}\n", file=sys.stderr)
+        code = Loaded(program.module, ENTRY, target)
+        return Variant(program, code, _ENTRY_TYPE(code.address))
 
 
 def _table(
