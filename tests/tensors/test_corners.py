@@ -132,6 +132,24 @@ def test_spectra_keep_sizes_symbolic():
     assert assert_agrees(filtered, *makers, order=1).compilations == 2
 
 
+def test_separate_parts_of_one_buffer_may_be_written():
+    def advance(position, velocity, gain):
+        position.add_(velocity)
+        return position * velocity * gain
+
+    def halves():
+        return *data(2, 3), leaf(3)
+
+    def views():
+        state = data(6)
+        return state[3:], state[:3], leaf(3)
+
+    compiled = assert_agrees(advance, views, halves, views)
+    state = data(6)
+    with pytest.raises(autodiff.CompileError, match="shares memory"):
+        compiled(state[:3], state[2:5], leaf(3))
+
+
 class Amplify(torch.autograd.Function):
     @staticmethod
     def forward(x, gain=3.0):

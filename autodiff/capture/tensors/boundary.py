@@ -6,12 +6,30 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+_address = torch._C._storage_address  # type: ignore[attr-defined]
+
 
 def are_apart(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
     """Whether no written tensor shares its storage with any other tensor."""
-    address = torch._C._storage_address  # type: ignore[attr-defined]
-    addresses = set(map(address, written))
-    return len(addresses) == len(written) and addresses.isdisjoint(map(address, others))
+    addresses = set(map(_address, written))
+    return len(addresses) == len(written) and addresses.isdisjoint(map(_address, others))
+
+
+def are_disjoint(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
+    """Whether no other tensor reaches between a written one's first and last elements."""
+    spans = [_span(x) for x in (*written, *others)]
+    return all(
+        storage != other or end <= other_start or other_end <= start
+        for at, (storage, start, end) in enumerate(spans[: len(written)])
+        for other, other_start, other_end in spans[at + 1 :]
+    )
+
+
+def _span(x: torch.Tensor) -> tuple[int, int, int]:
+    """The storage, and the range of its bytes."""
+    first = int(x.storage_offset())
+    last = first + sum(max(n - 1, 0) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    return _address(x), first * x.itemsize, (last + 1) * x.itemsize
 
 
 def write_taped(target: torch.Tensor, new: torch.Tensor) -> None:

@@ -56,7 +56,7 @@ def finish(tracer: Tracer, leaves: Sequence[Any]) -> Program:
     graph.block.set_results(exits.outputs)
     if tracer.memory.leaves:
         propagate_requires_grad(graph)
-    _guard_apart(tracer, written)
+    changed = _guard_apart(tracer, written)
     inputs = _settle_inputs(tracer)
     graph.facts.capturing = False
     taped = any(value.type.requires_grad for value in graph.outputs)
@@ -64,7 +64,7 @@ def finish(tracer: Tracer, leaves: Sequence[Any]) -> Program:
     return Program(
         graph=graph,
         output_orders=exits.orders,
-        overwritten=[at for at, value in enumerate(graph.inputs) if reads.get(value) in written],
+        overwritten=[at for at, value in enumerate(graph.inputs) if reads.get(value) in changed],
         enables_grad=taped and not tracer.ambient.grad,
         names=tracer.names,
         guards=tracer.guards(),
@@ -205,17 +205,26 @@ class _Exits:
         return written
 
 
-def _guard_apart(tracer: Tracer, written: Sequence[Storage]) -> None:
+def _guard_apart(tracer: Tracer, written: list[Storage]) -> list[Storage]:
+    """Returns the storages whose versions the writes may change."""
     if not written:
-        return
+        return written
     others = [storage for storage in tracer.inputs.storages.values() if storage not in written]
     groups = [[s.external for s in group if s.external] for group in (written, others)]
-    apart = boundary.are_apart(*([external.tensor for external in group] for group in groups))
     names = ", ".join(f"[{', '.join(x.source.code for x in group)}]" for group in groups)
-    test = f"{tracer.code.name(boundary.are_apart)}({names}) is {apart}"
-    tracer.code.add(test, "which tensors share memory changed")
-    if not apart:
+
+    def holds(test: Callable[..., bool]) -> bool:
+        outcome = test(*([external.tensor for external in group] for group in groups))
+        code = f"{tracer.code.name(test)}({names}) is {outcome}"
+        tracer.code.add(code, "which tensors share memory changed")
+        return outcome
+
+    if holds(boundary.are_apart):
+        return written
+    # A write that autograd records would give the other views of its base a new history too.
+    if any(storage.written_in_tape for storage in written) or not holds(boundary.are_disjoint):
         raise Unsupported("it writes to a tensor that shares memory with another that it is given")
+    return written + others
 
 
 def _settle_inputs(tracer: Tracer) -> list[str]:

@@ -304,9 +304,10 @@ def register_hook(tracer: Tracer, x: torch.Tensor, hook: Callable[..., Any]) -> 
 
     block = first_that_captures([value.type] * 2, captured, called)
     latest = value
-    while value.node.op is ops.custom_gradient and value.node.attributes["name"] == "hook":
-        value = value.node.inputs[0]  # Backward reaches the earlier hooks first.
-        assert value.node is not None
+    while (source := value.node) and source.op is ops.custom_gradient:
+        if source.attributes["name"] != "hook":
+            break
+        value = source.inputs[0]  # Backward reaches the earlier hooks first.
     users = list(value.uses)
     node = builder().insert(
         ops.custom_gradient, [value, value], [value.type], [block], name="hook", results=1
@@ -314,6 +315,7 @@ def register_hook(tracer: Tracer, x: torch.Tensor, hook: Callable[..., Any]) -> 
     if users:  # The hook sees the gradients of earlier uses too.
         if any(v.node and not v.is_constant for v in block.free_values()):
             raise Unsupported("a hook is put on a tensor that is already in use")
+        assert value.node is not None
         node.move_before(value.node.next)
         for user, at in users:
             user.set_input(at, node.output)
