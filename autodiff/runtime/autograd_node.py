@@ -6,7 +6,6 @@ A small function spends most of its time here, so every choice is made once, ahe
 from __future__ import annotations
 
 import operator
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
@@ -20,7 +19,7 @@ from autodiff.runtime.anomaly import report_first_nan
 from autodiff.runtime.batched import is_batched, run_row_by_row
 from autodiff.runtime.collector import collector_paused
 from autodiff.runtime.executable import Executable
-from autodiff.runtime.feeding import refuse_as_grad_inputs, refuse_hooks
+from autodiff.runtime.feeding import reference_to, refuse_as_grad_inputs, refuse_hooks
 from autodiff.runtime.flat_node import can_be_flat, flat_apply, unwrapped_apply
 from autodiff.runtime.interpreter import Interpreter
 
@@ -126,7 +125,7 @@ class AutogradNode:
     def prepare(self, ctx: Any, values: Sequence[Any]) -> Sequence[Any]:
         """The part of forward that few nodes need."""
         if self.feeding:
-            ctx.feeding = [(at, weakref.ref(values[slot])) for at, slot in self.feeding]
+            ctx.feeding = [(at, reference_to(values[slot])) for at, slot in self.feeding]
         if self.flags:
             constant = [values[slot] for slot, flag in self.flags if not values[flag]]
             ctx.mark_non_differentiable(*(tensor for tensor in constant if tensor is not None))

@@ -27,6 +27,11 @@ def _refusal(name: str, request: str) -> RuntimeError:
     )
 
 
+def reference_to(output: Tensor | None) -> Callable[[], Tensor | None]:
+    """An output of `df` is None where its gradient turned out undefined."""
+    return weakref.ref(output) if output is not None else lambda: None
+
+
 def refuse_hooks(ctx: Any, missing: tuple[bool, ...]) -> None:
     for at, reference in ctx.feeding:
         output = reference()
@@ -35,9 +40,11 @@ def refuse_hooks(ctx: Any, missing: tuple[bool, ...]) -> None:
                 raise _refusal(ctx.node.name, "has a hook or retains its gradient")
 
 
-def refuse_as_grad_inputs(name: str, feeding: Tensor, later: Sequence[Tensor]) -> None:
+def refuse_as_grad_inputs(
+    name: str, feeding: Tensor | None, later: Sequence[Tensor | None]
+) -> None:
     """The engine tells no node what `autograd.grad` asked for, so a hook reads it off the call."""
-    reference = weakref.ref(feeding)
+    reference = reference_to(feeding)
 
     def check(grad: Tensor | None) -> None:
         if grad is not None and (output := reference()) is not None:
@@ -47,7 +54,7 @@ def refuse_as_grad_inputs(name: str, feeding: Tensor, later: Sequence[Tensor]) -
                     raise _refusal(name, "is among the inputs of torch.autograd.grad")
 
     for output in later:
-        if output.grad_fn is not None:
+        if output is not None and output.grad_fn is not None:
             _attach(output.grad_fn, output, check)
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.runtime.feeding import refuse_hooks, register_hooks
+from autodiff.runtime.feeding import reference_to, refuse_hooks, register_hooks
 
 if TYPE_CHECKING:
     from autodiff.runtime.autograd_node import AutogradNode, Run
@@ -79,7 +78,7 @@ def first_or_unusual(ctx, *grads):
         "general": general,
         "arranger": _arranger,
         "usual": (False,) * len(real) + (True,) * len(others),
-        "ref": weakref.ref,
+        "ref": reference_to,
         "refuse_hooks": refuse_hooks,
         "Tensor": torch.Tensor,
         "has_storage": torch._C._has_storage,
