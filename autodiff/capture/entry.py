@@ -13,6 +13,7 @@ import torch
 
 from autodiff.capture.control import segments
 from autodiff.capture.control.either import Either
+from autodiff.capture.control.lineage import rows_of
 from autodiff.capture.control.segments import Segment
 from autodiff.capture.control.templates import Fixed, build_nodes
 from autodiff.capture.objects import places, text
@@ -161,21 +162,25 @@ class Ending:
 
     def _run(self, segment: Segment) -> str:
         template, stacks = segment.template, self._listed(segment.stacks)
+        feeds = any(map(self._capture.lineage.feeds, segment.stacks))
         if template is None:
-            rows = f"{self._code(segment.stacks[0])}.unbind({segment.dim})"
-            return f"*{rows}" if segment.is_unbound else f"*[row.clone() for row in {rows}]"
+            if segment.is_unbound:
+                return f"*{self._code(segment.stacks[0])}.unbind({segment.dim})"
+            return f"*{self._constant(rows_of)}({stacks}{segment.dim}, {feeds})"
         if not all(
             self._is_constant(node.item) for node in template.nodes if isinstance(node, Fixed)
         ):
             return f"*{self._code(segments.expand(self._capture, [segment]))}"
         tensors = [isinstance(slot.type, TensorType) for slot in template.slots]
-        unstack = functools.partial(_unstack, template.nodes, template.roots[0], tensors)
+        unstack = functools.partial(_unstack, template.nodes, template.roots[0], tensors, feeds)
         return f"*{self._constant(unstack)}({stacks})"
 
 
-def _unstack(nodes: Any, root: int, are_tensors: list[bool], *stacks: torch.Tensor) -> list[Any]:
+def _unstack(
+    nodes: Any, root: int, are_tensors: list[bool], feeds: bool, *stacks: torch.Tensor
+) -> list[Any]:
     columns = [
-        [row.clone() for row in stack.unbind()] if is_tensor else stack.tolist()
+        rows_of(stack, 0, feeds) if is_tensor else stack.tolist()
         for stack, is_tensor in zip(stacks, are_tensors or [False], strict=True)
     ]
     return [

@@ -16,6 +16,7 @@ from autodiff.capture.calling import calls, opaque
 from autodiff.capture.control import branches, segments, speculation
 from autodiff.capture.control.copies import Copies
 from autodiff.capture.control.either import Either
+from autodiff.capture.control.lineage import Lineage
 from autodiff.capture.control.loops import LoopReport
 from autodiff.capture.control.snapshots import Snapshot
 from autodiff.capture.control.speculation import Guesses
@@ -55,6 +56,7 @@ class Capture(Sealed):
         self._known: dict[Value, list[tuple[Block, bool]]] = {}
         self.copies = Copies(self)
         self.tracer = _WatchedTracer(self, history)
+        self.lineage = Lineage(self.tracer)
         self.guards = GuardCode()
         self.outside = Outside(self.guards, self.tracer)
         self.loops: list[LoopReport] = []
@@ -331,39 +333,14 @@ class Capture(Sealed):
     def branching(self) -> contextlib.AbstractContextManager[Any]:
         return self.inside(None) if self.rolling else _NO_CONTEXT
 
-    def expect_growth(self, items: Any, index: Any) -> None:
-        """A run-time index that runs past the end of a list means that the steps append to it."""
-        body = next((body for body in reversed(self.rolling) if body), None)
-        if body is None or type(items) is not list or not body.before.existed(items):
-            return
-        if any(isinstance(item, segments.Pending) for item in items):
-            return
-        position, count = index - body.index, segments.length(self, items)
-        if isinstance(position, int) and isinstance(count, int) and 0 <= position < count:
-            if body.trips is None or (position + body.trips <= count) is not True:
-                raise segments.Growing(items, depth=count - position)
-
-    def fill(self, items: Any, index: Any, value: Any) -> bool:
-        """`items[index] = value`, if each step of the innermost loop stores one place further."""
-        body = self.rolling[-1] if self.rolling else None
-        if body is None or index.is_backed or type(items) is not list:
-            return False
-        growth, offset = body.growths.get(id(items)), index - body.index
-        if isinstance(offset, Number) and not offset.is_backed:
-            return False
-        if growth is None or growth.offset is None:
-            raise segments.Growing(items, offset=offset)
-        if not (isinstance(items[-1], segments.Pending) and offset == growth.offset):
-            return False
-        items.append(value)
-        return True
-
 
 class _WatchedTracer(Tracer):
     host: Capture
+    uses = 0  # Of tensors, so far.
 
     def view_of(self, tensor: torch.Tensor) -> View:
         view = super().view_of(tensor)
+        self.uses += 1
         self.host.copies.note_use(view.storage.root)
         return view
 

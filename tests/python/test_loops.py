@@ -57,6 +57,83 @@ def backwards_with_insert(xs, w):
 
 
 @rolled
+def fills_a_list_from_its_own_items(xs, w):
+    forward, backward = [None] * len(xs), [None for _ in range(len(xs) + 1)]
+    backward[-1] = w
+    for t in range(len(xs)):
+        forward[t] = xs[0] * w if t == 0 else (forward[t - 1] * w + xs[t]).tanh()
+    for t in reversed(range(len(xs))):
+        backward[t] = (backward[t + 1] * xs[t] + backward[-1]).sin()
+    return torch.stack(forward), torch.stack(backward), backward[0]
+
+
+@rolled
+def prepends_by_rebinding(xs, w):
+    out = []
+    for x in xs:
+        w = w.sin() + x
+        out = [w] + out  # noqa: RUF005
+    return torch.stack(out)
+
+
+@rolled
+def fresh_state_is_written_in_place(xs, w):
+    recent = torch.zeros(2, 3)
+    for x in xs:
+        y = (recent.sum(0) * w + x).tanh()
+        recent = recent.roll(1, 0)
+        recent[0] = y
+    return recent
+
+
+@rolled
+def ring_of_tensors(xs, w):
+    ring = [torch.zeros(3)] * 3
+    for t, x in enumerate(xs):
+        ring[t % 3] = (ring[t % 3] * w + x).tanh()
+    return torch.stack(ring)
+
+
+@rolled
+def ring_with_a_pointer(xs, w):
+    ring, at = [w, w * 2, w * 3], 0
+    for x in xs:
+        ring[at] = (ring[at - 1] * ring[at] + x).tanh()
+        at += 1
+        if at == 3:
+            at = 0
+    return ring
+
+
+@rolled
+def updates_a_list_where_it_stands(xs, w):
+    items = [x * w for x in xs]
+    for t in range(len(items) - 2, -1, -1):
+        items[t] = items[t] + items[t + 1].sin()
+    for t in range(1, len(items)):
+        items[t] = items[t] * items[t - 1].cos()
+    return torch.stack(items)
+
+
+@rolled
+def reads_back_from_the_front(xs, w):
+    out = [w, w * 2]
+    for x in xs:
+        out.insert(0, (out[0] * x - out[1] + out[-1]).tanh())
+    return torch.stack(out)
+
+
+@rolled
+def revises_what_it_appended(xs, w):
+    out, mirrored = [w], [None] * len(xs)
+    for t, x in enumerate(xs, 1):
+        out.append(x * w)
+        out[-1] = (out[-1] + out[-2]).tanh()
+        mirrored[-t] = out[-1] * 2
+    return torch.stack(out), torch.stack(mirrored)
+
+
+@rolled
 def negative_stride(xs, w):
     for t in range(len(xs) - 1, -1, -2):
         w = w.cos() * xs[t] + t

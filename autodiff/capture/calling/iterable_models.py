@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture.calling import recipes
+from autodiff.capture.calling import natives, recipes
 from autodiff.capture.calling.models import Model, models
-from autodiff.capture.control import segments
+from autodiff.capture.control import positions, segments
 from autodiff.capture.control.segments import Segment, has_runs
 from autodiff.capture.objects import containers, iteration, operators
 from autodiff.capture.objects.iteration import Lazy
@@ -145,6 +145,7 @@ def _extreme(function: Any, beats: str) -> Model:
         if key is not None or not any(isinstance(x, (torch.Tensor, Number)) for x in items):
             return function(capture.expose(items), key=key and capture.callback(key), **default)
         if not any(isinstance(item, torch.Tensor) for item in items):
+            positions.note_clamp(capture, items[0], items[-1])
             return functools.reduce(lambda a, b: capture.apply(function, a, b), items)
         best = items[0]
         for item in items[1:]:
@@ -234,6 +235,22 @@ def _split(capture: Capture, *args: Any, **kwargs: Any) -> Any:
     if len(args) < 2 or not isinstance(args[1], int):
         return NotImplemented
     return iteration.split(capture, *args, **kwargs)
+
+
+@models(torch.autograd.grad)
+def _grad(capture: Capture, outputs: Any = (), inputs: Any = (), *args: Any, **kwargs: Any) -> Any:
+    """An item of a long list is made anew whenever it is read, so each is read just once."""
+    outputs, inputs = capture.expose(outputs), capture.expose(inputs)
+    sides = [[side] if isinstance(side, torch.Tensor) else side for side in (outputs, inputs)]
+    if all(isinstance(side, (list, tuple)) for side in sides):
+        capture.lineage.check_gradient(*sides)
+    return natives.call_torch(capture, torch.autograd.grad, (outputs, inputs, *args), kwargs)
+
+
+@models(torch.Tensor.register_hook)
+def _register_hook(capture: Capture, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    capture.lineage.check_hook(tensor)
+    return NotImplemented
 
 
 @models(torch.tensor, torch.as_tensor)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from autodiff.capture.calling import unseen_loops
 from autodiff.capture.objects import attributes, containers, iteration, places
 from autodiff.capture.objects.guards import is_framework, is_library_file
 from autodiff.capture.objects.structure import FIXED, Record, Sealed, is_atom, take_apart
@@ -35,6 +36,7 @@ class Reach:
     def __init__(self, capture: Capture) -> None:
         self.capture, self.outside = capture, capture.outside
         self.names: set[str] = set()
+        self.looping: set[types.CodeType] = set()
         self.holders: list[tuple[Any, Any]] = []
         self._seen: dict[int, Any] = {}
 
@@ -132,6 +134,8 @@ class Reach:
             self._read(self.capture.attribute(function, name), source is not None)
         names = _names_in(code)
         self.names |= names
+        if not is_library_file(code.co_filename):
+            self.looping |= unseen_loops.looping(code)
         if impure := names & _IMPURE_NAMES:
             raise Unsupported(f"`{function.__name__}` has no source, and uses `{min(impure)}`")
         self._scope(function.__globals__, names)
@@ -186,7 +190,8 @@ def call_without_source(capture: Capture, function: Any, args: Any, kwargs: dict
         return item if shared else containers.expose(capture, item, plain, {})
 
     try:
-        return function(*map(prepared, args), **{k: prepared(v) for k, v in kwargs.items()})
+        with unseen_loops.reported(capture, reach.looping):
+            return function(*map(prepared, args), **{k: prepared(v) for k, v in kwargs.items()})
     finally:
         reach.record_writes()
 

@@ -10,7 +10,7 @@ from attrs import define
 from autodiff.capture.control import segments
 from autodiff.capture.control.segments import Maybe, Pending, Segment
 from autodiff.capture.control.snapshots import Change
-from autodiff.capture.control.templates import Mismatch, Template
+from autodiff.capture.control.templates import Mismatch, Template, TooEarly
 from autodiff.capture.objects import places
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
@@ -154,6 +154,8 @@ class Growth:
     per_step: Any = 1  # None if it varies.
     depth: int = 0  # How many of the latest items a step reads back.
     offset: Any = None  # For a list made in advance: where the first step stores.
+    stride: int = 1  # And how much further each other step does: 1 or -1.
+    original: list[Any] | None = None  # And its items before the loop.
     rebound: Change | None = None  # For `items = items + [new]`: `holder` is then capture's own.
 
     @staticmethod
@@ -166,9 +168,25 @@ class Growth:
                 return Growth(list(old), change.path, in_front, rebound=change)
         return None
 
+    @property
+    def is_backwards(self) -> bool:
+        return self.in_front or self.stride < 0
+
+    def unfilled(self, capture: Capture, trips: Any) -> tuple[list[Any], list[Any]]:
+        """For a list made in advance: its items on either side of those that the steps store."""
+        capture.outside.open(self.holder)
+        start = self.offset if self.stride > 0 else self.offset - trips + 1
+        return segments.cut_out(capture, self.holder, start, start + trips)
+
+    def cut_to_offset(self, capture: Capture, trips: Any) -> None:
+        """Storing at the index of a list made in advance is appending to the part behind it."""
+        before, after = self.unfilled(capture, trips)
+        self.original = list(self.holder)
+        self.holder[:] = before if self.stride > 0 else segments.reverse(capture, after)
+
     def begin_step(self, capture: Capture, index: Any, tail: Any) -> None:
         count = None if self.per_step is None else index * self.per_step
-        pending = Pending(self.holder, count, list(tail), self.offset is not None)
+        pending = Pending(self.holder, count, list(tail), self.original, self.is_backwards)
         if self.in_front:
             self.holder.insert(0, pending)
         else:
@@ -192,7 +210,7 @@ class Growth:
         new = places.get(self.rebound.holder, self.rebound.key)
         is_intact = type(new) is type(published) and _extension(self.holder, published, False) == []
         if not is_intact or _extension(published, new, self.in_front) is None:
-            raise Unsupported(f"`{self.path}` does not grow in the same way in every step")
+            raise Mismatch(self.path, "a list that grows at one end", "another")
         self.holder[:] = new
         capture.outside.write(self.rebound.holder, self.rebound.key, published)
 
@@ -200,8 +218,9 @@ class Growth:
         items = self.holder if capture.outside.is_open(self.holder) else None
         items = capture.outside.appended_to(self.holder) if items is None else items
         if (segments.length(capture, items) >= self.depth) is not True:
-            raise Mismatch(self.path, "too short to read back", "longer")
-        return tuple(segments.item_at(capture, items, at) for at in range(-self.depth, 0))
+            raise TooEarly(self.path)
+        latest = reversed(range(self.depth)) if self.in_front else range(-self.depth, 0)
+        return tuple(segments.item_at(capture, items, at) for at in latest)
 
 
 def _extension(old: Any, new: Any, in_front: bool) -> list[Any] | None:

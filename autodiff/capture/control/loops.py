@@ -12,7 +12,7 @@ from autodiff.capture.control.branches import Variables
 from autodiff.capture.control.carrying import is_invariant
 from autodiff.capture.control.jumps import BREAK, CONTINUE, FINISHED, ONWARD, Jump
 from autodiff.capture.control.rolling import RolledLoop
-from autodiff.capture.control.templates import Mismatch, needs_number
+from autodiff.capture.control.templates import Mismatch, TooEarly, needs_number
 from autodiff.capture.control.trials import Counted, Once, Plain, Trials
 from autodiff.capture.objects import iteration
 from autodiff.capture.objects.guards import is_library_file
@@ -118,15 +118,13 @@ class SourceLoop:
         while (
             self.failure is None and jumps.may_go_on(self.ending) and (count > first) is not False
         ):
-            for spare in (0, 1) if first and is_invariant(count) else (0,):
-                if spare and not count > first + spare:
-                    break
-                error = self._roll(lambda i: step(steps.item(first + i)), count - first - spare)  # noqa: B023
-                if error is None:
-                    return take(count - 1) if spare else None
-                if not _may_settle(error):
-                    break
-            if not _may_settle(error) or first == _MOST_PEELED:
+            error = self._roll(lambda i: step(steps.item(first + i)), count - first)  # noqa: B023
+            if error is None:
+                return None
+            if _last_may_differ(error, first, count):
+                if self._roll(lambda i: step(steps.item(first + i)), count - first - 1) is None:  # noqa: B023
+                    return take(count - 1)
+            if not _may_settle(error) or first >= _most_peeled(error):
                 self.failure = error
             elif not self.capture.guess(count > first, True, _TOO_SHORT):
                 return None
@@ -176,7 +174,7 @@ class SourceLoop:
                     return self._over_steps(Steps(error.trips, lambda i: i), lambda _: self._step())
                 if error is None:
                     return None
-                if not _may_settle(error) or peeled == _MOST_PEELED:
+                if not _may_settle(error) or peeled >= _most_peeled(error):
                     self.failure = error
             if isinstance(self.failure, Once):
                 return self._take(step)
@@ -199,13 +197,28 @@ class SourceLoop:
 
     # Both.
 
+    def _settled(self, step: Callable[[Any], Jump | None], trips: Any) -> Trials:
+        """What looks like a counter after one step may wrap round, as a ring's pointer does."""
+        settings = self.capture, self.variables, step, trips, self.ending, self.taken > 0
+        body = Trials(*settings)
+        try:
+            body.settle(self.location)
+        except Unsupported as error:
+            has_counters = any(entry.stride is not None for entry in body.carried.values())
+            if type(error) is not Unsupported or not (has_counters and body.growths):
+                raise
+            try:
+                (body := Trials(*settings, finds_counters=False)).settle(self.location)
+            except (Exception, Unsupported):
+                raise error from None
+        return body
+
     def _roll(self, step: Callable[[Any], Jump | None], trips: Any) -> BaseException | None:
         """None on success."""
         capture = self.capture
         try:
-            body = Trials(capture, self.variables, step, trips, self.ending, self.taken > 0)
-            body.settle(self.location)
-            self.ending = (loop := RolledLoop(body)).emit(self.location)
+            loop = RolledLoop(self._settled(step, trips))
+            self.ending = loop.emit(self.location)
         except segments.Growing:
             raise
         except (Exception, Unsupported) as error:
@@ -220,7 +233,10 @@ class SourceLoop:
 
     def _report_failure(self) -> None:
         failure = self.failure
-        if failure is None or isinstance(failure, Plain) or self.is_optional:
+        if failure is None or isinstance(failure, Plain):
+            return
+        if self.is_optional:  # Listed, but with no steps to warn of.
+            self.capture.loops.append(LoopReport(self.location, False, _reason(failure)))
             return
         # A short loop whose index picks Python objects runs over layers, not over time.
         minor = needs_number(failure) or is_library_file(self.location.file)
@@ -239,6 +255,19 @@ class SourceLoop:
 def _may_settle(error: BaseException | None) -> bool:
     """Whether the steps might be alike after the first few."""
     return isinstance(error, (Mismatch, Exception))
+
+
+def _last_may_differ(error: BaseException, first: int, count: Any) -> bool:
+    """Whether to try without the last step, which may be special, or cut a slice short."""
+    if not is_invariant(count) or isinstance(error, TooEarly):
+        return False
+    if needs_number(error):
+        return count > first + (2 if isinstance(count, int) else 1)
+    return first > 0 and _may_settle(error) and count > first + 1
+
+
+def _most_peeled(error: BaseException | None) -> int:
+    return LONG_LOOP if isinstance(error, TooEarly) else _MOST_PEELED
 
 
 def _reason(error: BaseException) -> str:

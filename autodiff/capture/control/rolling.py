@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from autodiff.capture.control import jumps, segments
+from autodiff.capture.control import jumps
 from autodiff.capture.control.branches import placeholder
 from autodiff.capture.control.carrying import (
     Growth,
@@ -26,9 +26,6 @@ from autodiff.ir.ops.control import Loop
 from autodiff.ir.sizes import as_symbol, substitute
 from autodiff.ir.types import INT, TensorType
 from autodiff.passes.loops.counting import count_trips
-
-if TYPE_CHECKING:
-    pass
 
 
 class RolledLoop:
@@ -65,7 +62,9 @@ class RolledLoop:
             if capture.rolling:
                 self._abandon(loop)
             count_trips(loop)
+        self.feeds = any(value.uses and _requires_grad(value) for value in body.stacked)
         stacks = [tracer.wrap(loop.add_stack(value)) for value in body.stacked]
+        self.outputs = list(loop.node.outputs)
         self._hand_on(loop.finals, stacks)
         return jumps.jump(body.kinds, body.own[CODE], body.own[VALUE])
 
@@ -86,6 +85,7 @@ class RolledLoop:
             built[at] for at in body.sharing.objects
         ]
         capture.copies.watch([*shared, *body.sharing.sources], "a value that a loop hands on")
+        capture.lineage.looped(shared, self.outputs, self.feeds)
         general = [entry for entry in body.carried.values() if entry.is_general]
         for entry, root in zip(general, template.roots, strict=True):
             self.outside.write(entry.holder, entry.key, built[root])
@@ -93,7 +93,9 @@ class RolledLoop:
             self.outside.write(holder, None, MISSING)
         for key, rows in body.rows.items():
             own, stacks = stacks[: len(rows.leaves)], stacks[len(rows.leaves) :]
-            self._extend(body.growths[key], rows.segment(own, body.growths[key].in_front))
+            run = rows.segment(own, body.growths[key].is_backwards)
+            capture.lineage.looped(run.stacks, self.outputs, self.feeds)
+            self._extend(body.growths[key], run)
         taken = body.trips if len(body.kinds) == 1 else body.own[TRIPS]
         for entry in body.carried.values():
             if entry.stride is not None:
@@ -125,8 +127,10 @@ class RolledLoop:
         elif growth.offset is None:
             self.outside.append(growth.holder, [run])
         else:
-            self.outside.open(growth.holder)
-            end = growth.offset + self.body.trips
-            before, after = segments.cut_out(self.capture, growth.holder, growth.offset, end)
+            before, after = growth.unfilled(self.capture, self.body.trips)
             growth.holder[:] = [*before, run, *after]
         growth.publish(self.capture)
+
+
+def _requires_grad(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and value.type.requires_grad

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture.control.templates import Mismatch, Template
+from autodiff.capture.control.templates import Mismatch, Run, Template
 from autodiff.capture.objects.structure import Record, Sealed, is_atom
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir import ops
@@ -16,8 +16,10 @@ from autodiff.ir.types import CPU, TensorType
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
 
+_NO_FIXED_DISTANCE = "a step reads a growing list at no fixed distance from its end"
 
-class Segment(Record):
+
+class Segment(Run):
     """Item `i` is `template` built from row `i` of each stack; without a template, the row.
 
     If it `is_unbound`, the rows are the user's own views. Any other stack is a copy of the items,
@@ -60,6 +62,7 @@ class Segment(Record):
         with torch.enable_grad():
             stacks = [stack.flip(self.dim) for stack in self.stacks]
         capture.copies.watch([*stacks, *self.stacks], "an item of a reversed list")
+        capture.lineage.copied(stacks, self.stacks)
         return Segment(self.template, stacks, self.dim)
 
 
@@ -76,14 +79,27 @@ class Maybe(Record):
 class Pending(Sealed):
     """Inside a rolled loop: the items that earlier steps added. Only the last few can be read.
 
-    With `fills`, the list was made in advance, and really goes on beyond what is in it now.
+    A list that was made in advance really goes on beyond what is in it now: `original` has its
+    items before the loop. If it is filled backwards, it is held in reverse.
     """
 
-    def __init__(self, holder: list[Any], added: Any, tail: list[Any], fills: bool) -> None:
-        self.holder, self.added, self.tail, self.fills = holder, added, tail, fills
+    def __init__(
+        self,
+        holder: list[Any],
+        added: Any,
+        tail: list[Any],
+        original: list[Any] | None,
+        is_backwards: bool,
+    ) -> None:
+        self.holder, self.added, self.tail = holder, added, tail
+        self.original, self.is_backwards = original, is_backwards
+
+    @property
+    def is_in_front(self) -> bool:
+        return self.is_backwards and self.original is None
 
     def count(self, capture: Capture) -> Any:
-        if self.added is None or self.fills:
+        if self.added is None or self.original is not None:
             raise Unsupported("a step needs the length of a list that the loop fills")
         return self.added
 
@@ -91,9 +107,9 @@ class Pending(Sealed):
 class Growing(Unsupported):
     """Tells a loop that its steps read `items` to this `depth`, or store into it from `offset`."""
 
-    def __init__(self, items: Any, depth: int = 0, offset: Any = None) -> None:
+    def __init__(self, items: Any, depth: int = 0, offset: Any = None, stride: int = 1) -> None:
         super().__init__("a list is read or written by position in the loop that fills it")
-        self.items, self.depth, self.offset = items, depth, offset
+        self.items, self.depth, self.offset, self.stride = items, depth, offset, stride
 
 
 RUNS = (Segment, Maybe, Pending)
@@ -156,17 +172,30 @@ def from_maybe(capture: Capture, maybe: Maybe) -> Segment:
     return make_segment(template, stacks)
 
 
+def split_at(capture: Capture, items: Sequence[Any], position: Any) -> tuple[list[Any], list[Any]]:
+    """The items before a position within the list, and the rest. Lengths stay symbolic."""
+    if not has_runs(items) or is_unfinished(items):
+        items = expand(capture, items)
+        return items[:position], items[position:]
+    for at, item in enumerate(items):
+        count = item.count(capture) if isinstance(item, Segment) else 1
+        if position >= count:
+            position = position - count
+        elif position == 0:
+            return list(items[:at]), list(items[at:])
+        else:
+            first, second = (
+                item.sliced(capture, k) for k in (slice(position), slice(position, None))
+            )
+            return [*items[:at], first], [second, *items[at + 1 :]]
+    return list(items), []
+
+
 def cut_out(capture: Capture, items: list[Any], start: Any, stop: Any) -> tuple[Any, Any]:
     """The items before `start`, and those from `stop` on."""
     if (start >= 0) is not True or (stop <= length(capture, items)) is not True:
         raise Unsupported("a loop may store beyond the end of a list")
-    if len(items) == 1 and isinstance(run := items[0], Segment):
-        parts = [run.sliced(capture, key) for key in (slice(start), slice(stop, None))]
-        counts = [part.count(capture) for part in parts]
-        before, after = ([] if n == 0 else [p] for p, n in zip(parts, counts, strict=True))
-        return before, after
-    items = expand(capture, items)
-    return items[:start], items[stop:]
+    return split_at(capture, items, start)[0], split_at(capture, items, stop)[1]
 
 
 def repeated(capture: Capture, item: Any, count: Any) -> Segment | None:
@@ -203,6 +232,8 @@ def joined(capture: Capture, items: Sequence[Any]) -> Segment | None:
             stacks.append(torch.cat([_rows(capture, *pair) for pair in pairs]))
     originals = [s for slot in template.slots for s in slot.samples if isinstance(s, torch.Tensor)]
     capture.copies.watch([*stacks, *originals], "an item of a list that is indexed at run time")
+    runs = [stack for item in items if isinstance(item, Segment) for stack in item.stacks]
+    capture.lineage.copied(stacks, [*runs, *originals])
     return make_segment(template, stacks)
 
 
@@ -259,18 +290,41 @@ def item_at(capture: Capture, items: Sequence[Any], index: Any) -> Any:
 
 
 def _read_back(capture: Capture, items: Any, index: Any) -> Any:
+    before, pending, after = _around_pending(items)
+    if pending.is_in_front:
+        if isinstance(index, int) and -len(after) <= index < 0 and not has_runs(after):
+            return after[index]
+        return latest(items, index + 1)
+    position = index
+    if pending.original is not None:
+        count = length(capture, pending.original)
+        index = index + count if (index < 0) is True else index
+        position = count - 1 - index if pending.is_backwards else index
+    elif isinstance(index, int) and index < 0:
+        return latest(items, -index)
+    if isinstance(position, int) and position >= 0 and (position < length(capture, before)) is True:
+        return item_at(capture, before, position)
+    if pending.added is None:
+        raise Unsupported(_NO_FIXED_DISTANCE)
+    depth = length(capture, before + after) + pending.added - position
+    if isinstance(depth, torch.SymInt):  # Unrolling an inner loop over lags would fix it.
+        raise Unsupported(_NO_FIXED_DISTANCE, (capture.tracer.value_of(depth),))
+    if depth < 1 and pending.original is not None and (index >= 0) is True:
+        return item_at(capture, pending.original, index)  # No step has stored there yet.
+    return latest(items, depth)
+
+
+def _around_pending(items: Any) -> tuple[list[Any], Pending, list[Any]]:
     at = next(at for at, item in enumerate(items) if isinstance(item, Pending))
-    before, pending, after = items[:at], items[at], items[at + 1 :]
-    if isinstance(index, int) and 0 <= index < len(before) and not has_runs(before):
-        return before[index]
-    if isinstance(index, int) and index < 0:
-        depth = None if pending.fills else -index
-    else:
-        depth = (
-            pending.added is not None and length(capture, before + after) + pending.added - index
-        )
+    return items[:at], items[at], items[at + 1 :]
+
+
+def latest(items: Any, depth: Any) -> Any:
+    """Of a list that the loop fills, the item that was added `depth` items ago."""
+    before, pending, after = _around_pending(items)
+    after = before[::-1] if pending.is_in_front else after
     if not isinstance(depth, int) or depth < 1 or has_runs(after):
-        raise Unsupported("a step reads a growing list at no fixed distance from its end")
+        raise Unsupported(_NO_FIXED_DISTANCE)
     if depth <= len(after):
         return after[-depth]
     depth -= len(after)

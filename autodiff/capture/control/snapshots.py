@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from autodiff.capture.control.templates import Mismatch
+from autodiff.capture.control.templates import Mismatch, TooEarly
 from autodiff.capture.objects import places
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import ATOMS, Sealed, is_same, take_apart
@@ -183,6 +183,8 @@ def _compare_sequence(holder: Any, before: list[Any], path: str, found: Changes)
         if all(old is new for old, new in zip(before, now[extra:], strict=True)):
             found.additions[id(holder)] = Addition(holder, path, now[:extra], True)
             return
+    if extra > 0 and getattr(holder, "maxlen", None):
+        raise TooEarly(path)
     raise Mismatch(path, f"{len(before)} items long", f"{len(now)} items long")
 
 

@@ -9,7 +9,15 @@ import torch
 
 from autodiff.capture.control.either import Either
 from autodiff.capture.objects.places import MISSING
-from autodiff.capture.objects.structure import Form, Sealed, assemble, is_atom, is_same, take_apart
+from autodiff.capture.objects.structure import (
+    Form,
+    Record,
+    Sealed,
+    assemble,
+    is_atom,
+    is_same,
+    take_apart,
+)
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 from autodiff.ir.types import BOOL, FLOAT, INT, TensorType
@@ -31,9 +39,22 @@ class Mismatch(Unsupported):
         self.path, self.first, self.second = path, first, second
 
 
+class TooEarly(Mismatch):
+    """A step looks further back than the loop has come, so a later one may be like the rest."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path, "too short to read back", "longer")
+
+
 def needs_number(error: BaseException) -> bool:
     """Whether capture stopped for want of the concrete value of a run-time number."""
     return isinstance(error, Unsupported) and bool(error.needs)
+
+
+class Run(Record):
+    """An element of a list that stands for any number of items, so only its like can replace it."""
+
+    template: Template | None = None
 
 
 class Fixed(NamedTuple):
@@ -134,6 +155,8 @@ class Template(Sealed):
         if not present:
             return Fixed(MISSING)
         first = present[0]
+        if len({(isinstance(s, Run), isinstance(s, Run) and id(s.template)) for s in present}) > 1:
+            raise Mismatch(path, "a run of items", "something else")
         if self._allows_either or Either in map(type, present):
             if (cases := self._as_cases(path, samples)) is not None:
                 fields = tuple(self._unify(path, column) for column in zip(*cases, strict=True))

@@ -29,7 +29,7 @@ from autodiff.capture.control.jumps import Jump
 from autodiff.capture.control.segments import Growing
 from autodiff.capture.control.sharing import find_sharing
 from autodiff.capture.control.snapshots import Change, Changes, Snapshot
-from autodiff.capture.control.templates import ANY, Mismatch, Template
+from autodiff.capture.control.templates import ANY, Mismatch, Slot, Template, TooEarly
 from autodiff.capture.objects import places
 from autodiff.capture.objects.structure import is_same
 from autodiff.capture.tensors.host import Unsupported
@@ -75,10 +75,11 @@ class Trials:
         trips: Any,
         entry: Jump | None,
         has_peeled: bool,
+        finds_counters: bool = True,
     ) -> None:
         self.capture, self.tracer, self.outside = capture, capture.tracer, capture.outside
         self.variables, self.step, self.has_peeled = variables, step, has_peeled
-        self.trips, self.entry = trips, entry
+        self.trips, self.entry, self.finds_counters = trips, entry, finds_counters
         self.limit: Any = UNBOUNDED
         if trips is not None:
             try:
@@ -97,6 +98,8 @@ class Trials:
         self.storages: dict[Any, TensorType] = {}
         self.template = Template(capture)
         self.published: list[Any] = []
+        self._taped: set[int] = set()  # The identities of samples that have required a gradient.
+        self.is_warming_up = False  # Whether a `max` or `min` of the index settles in a few steps.
         self.needs_a_step = False  # Whether some variable has no value before the first step.
 
     def settle(self, location: Location) -> None:
@@ -116,6 +119,8 @@ class Trials:
                 except (Exception, Unsupported) as error:
                     if self.is_bookkeeping and not isinstance(error, Plain):
                         raise Plain("it does no work on tensors") from None
+                    if self.is_warming_up and type(error) is Unsupported:
+                        raise TooEarly("a window") from None
                     raise
                 finally:
                     capture.copies.forget(watched)
@@ -139,10 +144,11 @@ class Trials:
     def _expect(self, found: Growing) -> None:
         holder = found.items
         growth = self.growths.setdefault(id(holder), Growth(holder, "a list"))
-        if growth.in_front or growth.per_step is None:
+        if growth.per_step is None or (growth.in_front and found.offset is not None):
             raise Unsupported(found.reason)
         growth.depth = max(growth.depth, found.depth)
-        growth.offset = growth.offset if found.offset is None else found.offset
+        if found.offset is not None:
+            growth.offset, growth.stride = found.offset, found.stride
         self.carried.pop((id(self.own), id(holder)), None)
 
     # One trial.
@@ -167,7 +173,7 @@ class Trials:
         settled = self._learn_lists(changes) & self._learn_places(changes) & self._learn_storages()
         if not settled or not self.template.is_like(after := self._unify()):
             return False
-        if self.is_bookkeeping:
+        if self.is_bookkeeping and not self._only_makes_room(changes):
             raise Plain("it does no work on tensors")
         self._find_count(ending)
         self.template = after
@@ -186,6 +192,12 @@ class Trials:
             for node in self.block.walk()
             for value in (*node.inputs, *node.outputs)
         )
+
+    def _only_makes_room(self, changes: Changes) -> bool:
+        """As `[None for _ in range(n)]` does. Running it would fix `n`."""
+        added = [item for addition in changes.additions.values() for item in addition.items]
+        is_symbolic = isinstance(self.trips, torch.SymInt)
+        return is_symbolic and not self.carried and len(added) == 1 and added[0] is None
 
     def _install(self) -> None:
         """Put a stand-in in every place that is known to change."""
@@ -225,19 +237,11 @@ class Trials:
             return function(self.capture)
 
     def _cut_to_offset(self, growth: Growth) -> None:
-        """Storing at the index of a list made in advance is appending to its first part."""
         if growth.offset is None:
             return
         if self.trips is None:
             raise Unsupported("a `while` loop stores into a list by its count of steps")
-
-        def cut(capture: Capture) -> None:
-            capture.outside.open(growth.holder)
-            growth.holder[:], _ = segments.cut_out(
-                capture, growth.holder, growth.offset, growth.offset + self.trips
-            )
-
-        self._outside_body(cut)
+        self._outside_body(lambda capture: growth.cut_to_offset(capture, self.trips))
 
     def _record_own(self, ending: Jump | None) -> None:
         if ending is not None:
@@ -250,10 +254,8 @@ class Trials:
             self.own[TRIPS] = self.index + 1
         for key, growth in self.growths.items():
             if growth.depth:
-                latest = range(-growth.depth, 0)
-                self.own[key] = tuple(
-                    segments.item_at(self.capture, growth.holder, at) for at in latest
-                )
+                depths = range(growth.depth, 0, -1)
+                self.own[key] = tuple(segments.latest(growth.holder, depth) for depth in depths)
 
     # Learning from a trial. Each returns whether it found nothing new.
 
@@ -283,7 +285,9 @@ class Trials:
                 raise Mismatch(change.path, str(change.old), str(change.new))  # A first-step flag.
             entry = Carried(holder, change.key, change.path, [change.old, change.new])
             if holder is not self.own:
-                entry.stride = stride_between(change.old, change.new)
+                entry.stride = (
+                    stride_between(change.old, change.new) if self.finds_counters else None
+                )
                 entry.joined = Concatenation.find(capture, change.old, change.new)
             self.carried[key], known = entry, False
         return known
@@ -307,10 +311,12 @@ class Trials:
                 known = False
             elif growth.in_front != addition.in_front:
                 growth.in_front, known = addition.in_front, False
+                self.carried.pop((id(self.own), key), None)
             elif growth.per_step is not None and not is_same(growth.per_step, count):
                 growth.per_step, known = count if growth.per_step == 1 else None, False
         for key, growth in self.growths.items():
-            if key not in changes.additions or (growth.offset is not None and len(self.kinds) > 1):
+            is_irregular = len(self.kinds) > 1 or growth.in_front or growth.per_step != 1
+            if key not in changes.additions or (growth.offset is not None and is_irregular):
                 raise Mismatch(growth.path, "added to", "not")
         return known
 
@@ -339,7 +345,18 @@ class Trials:
                 entry.samples[0] = ANY
                 template.add(entry.path, [ANY] * (len(samples) - len(later)) + later)
                 self.needs_a_step = True
+        self._keep_taped(template.slots)
         return template
+
+    def _keep_taped(self, slots: list[Slot]) -> None:
+        """A sample that a write in place made require a gradient loses that when its trial ends."""
+        for at, slot in enumerate(slots):
+            if not isinstance(slot.type, TensorType):
+                continue
+            tensors = [sample for sample in slot.samples if sample is not ANY]
+            self._taped.update(id(x) for x in tensors if self.tracer.type_of(x).requires_grad)
+            if not self._taped.isdisjoint(map(id, tensors)):
+                slots[at] = slot._replace(type=slot.type.with_requires_grad(True))
 
     def _is_written_first(self, entry: Carried) -> bool:
         name, read = self.variables.name_of(entry.holder), self.variables.site.read_by_step

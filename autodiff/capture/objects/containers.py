@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from autodiff.capture.calling import recipes
-from autodiff.capture.control import segments
+from autodiff.capture.control import positions, segments
+from autodiff.capture.control.templates import TooEarly
 from autodiff.capture.objects import iteration, places
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import assemble, take_apart
@@ -88,7 +89,7 @@ class _Sequence(_Container):
             if key.is_backed and not segments.has_runs(items):
                 key = key.specialize()
             elif not key.is_backed:
-                capture.expect_growth(items, key)
+                positions.expect_growth(capture, items, key)
         if self._is_tail(key):  # Guards only those items, so the list may grow between calls.
             return [self.on_getitem(at) for at in range(key.start, 0)]
         if isinstance(key, int) and not self.outside.is_open(items) and self.base is list:
@@ -124,8 +125,9 @@ class _Sequence(_Container):
     def on_setitem(self, key: Any, value: Any) -> Any:
         if isinstance(key, slice):
             return self.generic("__setitem__", (key, self._list(value)), {})
-        if isinstance(key, Number) and self.capture.fill(self.container, key, value):
-            return None
+        if isinstance(key, (int, torch.SymInt)):
+            if positions.store(self.capture, self.container, key, value):
+                return None
         return NotImplemented
 
     def on_append(self, item: Any) -> None:
@@ -154,6 +156,8 @@ class _Sequence(_Container):
         if not segments.has_runs(self.container) or position not in ((), (-1,), (0,)):
             return NotImplemented
         first = position == (0,)
+        if first and segments.is_unfinished(self.container):
+            raise TooEarly("a queue")  # Once it is full, its length stays the same.
         self.outside.open(self.container)
         if not isinstance(self.container[0 if first else -1], segments.RUNS):
             return self.container.pop(*position)

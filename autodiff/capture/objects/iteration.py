@@ -213,6 +213,10 @@ def table_item(capture: Capture, items: list[Any], index: Any) -> Any:
     if len(items) > 1 and not has_runs(items) and type(items[0]) is float:
         if all(type(item) is float for item in items):
             return torch.tensor(items, dtype=torch.float64, device="cpu")[index].item()
+    if items and isinstance(items[0], torch.Tensor) and all(item is items[0] for item in items):
+        if capture.fails(index >= -len(items)) or capture.fails(index < len(items)):
+            raise IndexError("list index out of range")
+        return items[0]
     trips = next((body.trips for body in reversed(capture.rolling) if body), None)
     one_step_each = isinstance(trips, int) and trips <= len(items) < _SHORTEST_TABLE
     if has_runs(items) or not one_step_each:
@@ -423,13 +427,16 @@ def unbind(capture: Capture, input: torch.Tensor, dim: int = 0) -> tuple[Any, ..
 
 
 def split(capture: Capture, tensor: torch.Tensor, size: Any, dim: int = 0) -> Any:
-    """Many equal pieces are a segment. A few are more likely a cell's gates."""
+    """Many pieces are a segment, and perhaps a short one. A few are more likely a cell's gates."""
     if isinstance(size, int) and size > 0 and tensor.dim():
         total = tensor.size(dim)
-        is_time = size == 1 and isinstance(total, Number)
-        if (is_time or total >= size * _SHORTEST_TABLE) and total % size == 0:
-            dim %= tensor.dim()
-            return unbind(capture, tensor.unflatten(dim, (total // size, size)), dim)
+        is_time = isinstance(total, Number) and (size == 1 or total >= size)
+        if is_time or total >= size * _SHORTEST_TABLE:
+            dim, count = dim % tensor.dim(), total // size
+            parts = (
+                [tensor] if total % size == 0 else tensor.split([count * size, total % size], dim)
+            )
+            return (*unbind(capture, parts[0].unflatten(dim, (count, size)), dim), *parts[1:])
     return tensor.split(size, dim)
 
 
