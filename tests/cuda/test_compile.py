@@ -123,7 +123,9 @@ def test_checks_atomics_random_numbers_and_branches_compile(compile_launches):
 
     inputs = torch.randn(5, 8), torch.randint(5, (9,)), 7
     ptx = compile_launches(build(body, *inputs), inputs)
-    assert "__assertfail" in ptx and "atom.global" in ptx
+    assert "__assertfail" in ptx
+    # Newer Tritons write `red`, the atomic whose old value nobody reads.
+    assert re.search(r"\b(atom|red)\.\S*global\S*\.add\.f32", ptx)
 
 
 def test_a_while_loop_inside_a_kernel_compiles(watch):
