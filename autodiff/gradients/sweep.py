@@ -19,6 +19,7 @@ from autodiff.ir.builder import Builder, build_block, builder
 from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import CONSTANT
+from autodiff.ir.ordering import operands_first
 from autodiff.ir.terms import zeros_like
 from autodiff.passes.dce import must_run
 from autodiff.passes.loops.counting import count_trips
@@ -91,20 +92,11 @@ def count_active_loops(active: Iterable[Value]) -> None:
 
 def nodes_between(outputs: Iterable[Value], active: Container[Value]) -> list[Node]:
     """The nodes of the active values that `outputs` are computed from, operands first."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    pending = [(value.node, False) for value in outputs if value.node and value in active]
-    while pending:
-        node, finished = pending.pop()
-        if finished:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            pending.append((node, True))
-            pending += [
-                (v.node, False) for v in reversed(node.operands()) if v.node and v in active
-            ]
-    return order
+
+    def makers(values: Iterable[Value]) -> list[Node]:
+        return [value.node for value in values if value.node and value in active]
+
+    return operands_first(makers(outputs)[::-1], lambda node: makers(node.operands()))
 
 
 def nodes_since(mark: Node) -> list[Node]:

@@ -17,6 +17,7 @@ import torch
 from attrs import Factory, define
 
 from autodiff.ir.graph import constant_key
+from autodiff.ir.ordering import operands_first
 from autodiff.ir.sizes import Size, Symbol, substitute, symbols_of, terms_of
 
 _TYPICAL_SIZE = 64
@@ -154,20 +155,13 @@ def free_symbols(size: Size) -> frozenset[Symbol]:
 
 def in_order(roots: Iterable[Scalar], into_indices: bool = True) -> list[Scalar]:
     """Every scalar that `roots` need, each after its operands."""
-    ordered: list[Scalar] = []
-    seen: set[Scalar] = set()
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        item, expanded = stack.pop()
-        if expanded:
-            ordered.append(item)
-        elif item not in seen:
-            seen.add(item)
-            stack.append((item, True))
-            stack += [(arg, False) for arg in reversed(item.args)]
-            if into_indices and not item.args:
-                stack += [(index.value, False) for index in computed_in(item.size)]
-    return ordered
+
+    def operands(item: Scalar) -> Sequence[Scalar]:
+        if item.args or not into_indices:
+            return item.args
+        return [index.value for index in reversed(computed_in(item.size))]
+
+    return operands_first(list(roots), operands)
 
 
 def loads_in(roots: Iterable[Scalar]) -> list[Access]:

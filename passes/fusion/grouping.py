@@ -13,6 +13,7 @@ from autodiff.ir.cloning import copy_node
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.control import has_effects
 from autodiff.ir.ops.registry import CONSTANT, REDUCTION, Op
+from autodiff.ir.ordering import operands_first
 from autodiff.ir.symbols import is_barrier
 
 
@@ -93,17 +94,11 @@ def _assign_levels(nodes: list[Node], labels: dict[Node, Hashable | None]) -> di
 
 def _free_ancestors(reader: Node, free: set[Node], seen: set[Node]) -> list[Node]:
     """The free nodes not yet `seen` that `reader` depends on, each after its own inputs."""
-    ordered: list[Node] = []
-    stack = [(value.node, False) for value in reversed(reader.operands())]
-    while stack:
-        node, expanded = stack.pop()
-        if node is not None and expanded:
-            ordered.append(node)
-        elif node in free and node is not None and node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(value.node, False) for value in reversed(node.inputs)]
-    return ordered
+
+    def free_operands(node: Node) -> list[Node]:
+        return [value.node for value in node.operands() if value.node and value.node in free]
+
+    return operands_first(free_operands(reader), free_operands, seen)
 
 
 def _extract(members: list[Node], free: set[Node], group_op: Op) -> Node:

@@ -11,7 +11,7 @@ from autodiff.kernels.cuda import schedule
 from autodiff.runtime import cuda_plan
 from autodiff.runtime.executable import Executable
 from tests.cuda.graphs import RandomGraphOn, recurrence, recurrence_inputs, seeds_up_to
-from tests.kernels.graphs import assert_like_interpreter, build
+from tests.kernels.graphs import assert_like_interpreter, best_paths, build
 
 
 @pytest.mark.parametrize("seed", seeds_up_to(33, count=24))
@@ -145,19 +145,8 @@ def test_branches_and_uncounted_loops_inside_a_loop(tiny, device, request):
 
 
 def test_a_carried_table_is_updated_in_place(device):
-    def body(table):
-        def row(i, table):
-            def cell(j, table):
-                above, line = table.select(0, i), table.select(0, i + 1)
-                best = above.select(0, j + 1).maximum(line.select(0, j)) + line.select(0, j + 1)
-                return [table.select_scatter(line.select_scatter(best, 0, j + 1), 0, i + 1)]
-
-            return counted_loop(4, [table], cell).finals
-
-        return counted_loop(3, [table], row).finals
-
     table = torch.randn(4, 5, device=device)
-    assert_like_interpreter(build(body, table), table)
+    assert_like_interpreter(build(best_paths, table), table)
 
 
 def test_deterministic_mode_keeps_away_from_atomics(watch):

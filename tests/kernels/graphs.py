@@ -181,3 +181,17 @@ class RandomGraph:
             return [self.updated(inner, x)]
 
         return list(branch(ops.item(self.fresh([]) > 0), arm, arm))
+
+
+def best_paths(table):
+    """Dynamic programming: each cell is written from the one above it and the one to its left."""
+
+    def row(i, table):
+        def cell(j, table):
+            above, line = table.select(0, i), table.select(0, i + 1)
+            best = above.select(0, j + 1).maximum(line.select(0, j)) + line.select(0, j + 1)
+            return [table.select_scatter(line.select_scatter(best, 0, j + 1), 0, i + 1)]
+
+        return counted_loop(table.sizes[1] - 1, [table], cell).finals
+
+    return counted_loop(table.sizes[0] - 1, [table], row).finals

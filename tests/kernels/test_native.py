@@ -11,11 +11,11 @@ import torch
 from autodiff.ir import ops
 from autodiff.ir.builder import build_block, builder
 from autodiff.ir.errors import RunError
-from autodiff.ir.ops.control import UNBOUNDED, counted_loop
+from autodiff.ir.ops.control import UNBOUNDED
 from autodiff.ir.terms import matrix_transpose
 from autodiff.ir.types import CPU, INT
 from autodiff.runtime.executable import Executable
-from tests.kernels.graphs import RandomGraph, assert_like_interpreter, build
+from tests.kernels.graphs import RandomGraph, assert_like_interpreter, best_paths, build
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.5, -3.5, 0.5, 7.0, 1e4, math.inf, -math.inf, math.nan]
 WHOLE = [0, 1, -1, 2, -2, 7, -9, 100, 127]
@@ -144,19 +144,8 @@ def test_a_bad_index_fails_its_assert_and_reads_nothing_outside():
 
 
 def test_a_carried_buffer_is_updated_in_place_and_its_input_is_not():
-    def body(table):
-        def row(i, table):
-            def cell(j, table):
-                above, line = table.select(0, i), table.select(0, i + 1)
-                best = above.select(0, j + 1).maximum(line.select(0, j)) + line.select(0, j + 1)
-                return [table.select_scatter(line.select_scatter(best, 0, j + 1), 0, i + 1)]
-
-            return counted_loop(8, [table], cell).finals
-
-        return counted_loop(6, [table], row).finals
-
     table = torch.randn(7, 9)
-    graph = build(body, table)
+    graph = build(best_paths, table)
     kinds = {node.kind for node in Executable(graph).graph.walk()}
     assert "prim::Overwrite" in kinds and "aten::select_scatter" not in str(Executable(graph).graph)
     assert_like_interpreter(graph, table)
