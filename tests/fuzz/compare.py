@@ -28,6 +28,7 @@ def observe(function, arguments):
     for at, x in enumerate(outputs):
         strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
         seen[f"strides {at}"] = strides if x.numel() else None
+        seen[f"aliases {at}"] = [_kinship(x, other) for other in (*arguments, *outputs)]
     leaves = [x for x in arguments if x.requires_grad and x.is_leaf]
     yield from seen.items()
     gradients = _gradients(outputs, leaves)
@@ -35,6 +36,13 @@ def observe(function, arguments):
     # Whether a second derivative of zero is None follows from how each formula is written.
     for at, x in enumerate(_gradients(gradients, leaves)):
         yield f"second_gradient {at}", torch.zeros_like(leaves[at]) if x is None else x
+
+
+def _kinship(x, other):
+    if x is other:
+        return "same"
+    memory = x.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+    return "shared" if memory and x.numel() and other.numel() else "apart"
 
 
 def _gradients(values, leaves):
