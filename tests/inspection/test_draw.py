@@ -9,7 +9,7 @@ import torch
 
 import autodiff
 from autodiff.passes.fusion.fuse import fuse
-from tests.text.test_round_trip import recurrent
+from tests.ir.text.test_round_trip import recurrent
 
 needs_dot = pytest.mark.skipif(shutil.which("dot") is None, reason="needs Graphviz's dot")
 

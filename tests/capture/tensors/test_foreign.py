@@ -1,0 +1,129 @@
+"""Ops that have no decomposition."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import autodiff
+from tests.capture.tensors.observe import assert_agrees, cases, data, leaf
+
+
+def many_results(x):
+    values, vectors = torch.linalg.eigh(x @ x.T)
+    return values * 2, vectors.abs().contiguous()
+
+
+def complex_numbers(x):
+    spectrum = torch.fft.rfft(x)
+    return (spectrum * spectrum.conj()).real + spectrum.imag, torch.fft.irfft(spectrum * 1j)
+
+
+def picked_by_a_mask(x):
+    return x[x > 0].exp().sum(), x.masked_select(x < 0) * 2
+
+
+def positions_and_counts(x):
+    rows, columns = (x > 0).nonzero(as_tuple=True)
+    return x[rows, columns], torch.unique(x.detach().round(), return_counts=True)
+
+
+def size_of_a_selection(x):
+    picked = x[x > 0]
+    return picked / picked.numel(), picked.mean()
+
+
+def writes_in_place(x):
+    t = x * 2
+    row = t[0]
+    t.masked_scatter_(x > 0, x.flip(0))
+    return row + 1, t.detach().clone().i0_()
+
+
+def strided_view_follows_its_base(x):
+    t = x * 2
+    window = t.as_strided((2, 2), (1, 2))
+    t.add_(1)
+    return window * 1
+
+
+def python_result(x):
+    return x * 2 if torch.equal(x, x.abs()) else x * 3
+
+
+def size_from_a_float(x):
+    return torch.arange(0, (x.abs().sum() * 3).ceil().item(), dtype=x.dtype) * 2
+
+
+def no_tensor_arguments(x):
+    return x * torch.kaiser_window(x.size(1), dtype=x.dtype)
+
+
+@cases(
+    many_results,
+    complex_numbers,
+    picked_by_a_mask,
+    positions_and_counts,
+    size_of_a_selection,
+    writes_in_place,
+    strided_view_follows_its_base,
+    python_result,
+    size_from_a_float,
+    no_tensor_arguments,
+)
+def test_results_and_gradients_are_torchs(function):
+    assert_agrees(function, lambda: (leaf(3, 4),), lambda: (leaf(3, 4).abs().detach(),))
+
+
+def test_third_derivative_and_report():
+    compiled = assert_agrees(
+        lambda x: torch.linalg.matrix_exp(x * x), lambda: (leaf(2, 2),), order=3
+    )
+    assert list(compiled.explain(leaf(2, 2)).foreign_ops) == ["linalg_matrix_exp"]
+
+
+def test_batch_size_stays_symbolic():
+    makers = [lambda n=n: (leaf(n, 6),) for n in range(2, 8)]
+    compiled = assert_agrees(lambda x: torch.fft.rfft(x).abs(), *makers, order=1)
+    assert compiled.compilations == 2
+
+
+def test_size_that_follows_no_pattern_is_specialized():
+    makers = [lambda n=n: (data(2, n),) for n in (4, 6, 7, 12, 9)]
+    assert_agrees(lambda x: torch.fft.rfft(x).abs() + 1, *makers)
+
+
+def test_foreign_op_in_a_loop():
+    def function(h, xs):
+        for x in xs:
+            h = torch.special.i0e(h) * x
+        return h
+
+    assert_agrees(function, lambda: (leaf(2), leaf(40, 2)), order=1)
+
+
+def test_random_op_is_fresh_seeded_and_the_same_in_backward():
+    compiled = autodiff.jit(lambda x: F.rrelu(x, training=True), strict=True)
+    x = torch.full((50,), -1.0, requires_grad=True)
+    torch.manual_seed(3)
+    first, second = compiled(x), compiled(x)
+    torch.manual_seed(3)
+    assert torch.equal(compiled(x), first) and not torch.equal(first, second)
+    first.sum().backward()
+    torch.testing.assert_close(x.grad, -first)
+
+
+def test_generator_advances_as_in_eager():
+    def function(x, generator):
+        return x + torch.randn(3, generator=generator) * torch.randn(3, generator=generator)
+
+    compiled, x = autodiff.jit(function, strict=True), torch.zeros(3, requires_grad=True)
+    ours, eagers = (torch.Generator().manual_seed(4) for _ in range(2))
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x, ours), function(x, eagers))
+    other = torch.Generator().manual_seed(4)
+    torch.testing.assert_close(compiled(x, other), function(x, eagers.manual_seed(4)))
+
+
+def test_error_is_eagers():
+    with pytest.raises(RuntimeError, match="square"):
+        autodiff.jit(torch.linalg.matrix_exp, strict=True)(data(2, 3))
