@@ -8,17 +8,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autodiff.ir import ops
+from autodiff.ir.estimates import TYPICAL_SIZE, estimate
 from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import COSTLY, POINTWISE, PRODUCT, PURE, REDUCTION, VIEW
-from autodiff.ir.sizes import Size, substitute, symbols_of
 from autodiff.ir.types import ScalarType, TensorType, is_complete
 from autodiff.passes.min_cut import NEVER
 
 _BYTE = 100
 _COPIED_BYTE = 102  # A view or a step's value needs a copy that its source does not.
 _LAST_RESORT = NEVER >> 20
-_TYPICAL_SIZE = 64  # For a size that depends on data.
 
 # The cost of arithmetic for each byte of its result: of a cheap op, and of a transcendental one.
 # The less time a saved byte takes, the dearer arithmetic is beside it.
@@ -28,25 +27,20 @@ _BESIDE_MEMORY = (2, 25)
 _STORING = 75  # A value that a product reads is written to memory even if it is recomputed.
 
 
-def _estimate(size: Size) -> int:
-    hints = {s: _TYPICAL_SIZE if s.hint is None else s.hint for s in symbols_of(size)}
-    value = substitute(size, hints)
-    return max(value, 1) if isinstance(value, int) else _TYPICAL_SIZE
-
-
 def _repeats(block: Block) -> int:
     node = block.node
     if node is None or node.block is None:
         return 1
     trips = Loop(node).trips if node.op is ops.loop else 1
-    return _repeats(node.block) * (_TYPICAL_SIZE if isinstance(trips, Value) else _estimate(trips))
+    steps = TYPICAL_SIZE if isinstance(trips, Value) else max(estimate(trips), 1)
+    return _repeats(node.block) * steps
 
 
 def _total_bytes(value: Value) -> int:
     kind = value.type
     if not isinstance(kind, (TensorType, ScalarType)):
         return 1
-    return _estimate(kind.numel) * kind.dtype.itemsize * _repeats(value.block)
+    return max(estimate(kind.numel), 1) * kind.dtype.itemsize * _repeats(value.block)
 
 
 def save_cost(value: Value) -> int:

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -18,30 +16,7 @@ from attrs import Factory, define
 
 from autodiff.ir.graph import constant_key
 from autodiff.ir.ordering import operands_first
-from autodiff.ir.sizes import Size, Symbol, substitute, symbols_of, terms_of
-
-_TYPICAL_SIZE = 64
-_expected: ContextVar[Mapping[Symbol, int]] = ContextVar("expected sizes")
-
-
-@contextmanager
-def expecting(values: Mapping[Symbol, int]) -> Iterator[None]:
-    """Have `estimate` take the symbols to be about these values."""
-    token = _expected.set(values)
-    try:
-        yield
-    finally:
-        _expected.reset(token)
-
-
-def estimate(size: Size) -> int:
-    """A likely value, for choices that affect speed alone."""
-    if isinstance(size, int):
-        return size
-    expected = _expected.get({})
-    guess = substitute(size, {s: expected.get(s) or s.hint or _TYPICAL_SIZE for s in size.symbols})
-    assert isinstance(guess, int)
-    return guess
+from autodiff.ir.sizes import Size, Symbol, symbols_of, terms_of
 
 
 def common_factor(size: Size) -> int:

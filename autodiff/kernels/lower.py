@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from autodiff.ir import ops
+from autodiff.ir.estimates import estimate
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.reductions import summed_dims
@@ -28,7 +29,6 @@ from autodiff.kernels.description import (
     Strided,
     cast,
     constant,
-    estimate,
     load,
     scalar,
 )

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from attrs import evolve
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import product
 from autodiff.kernels.description import (
     Access,
@@ -19,7 +20,6 @@ from autodiff.kernels.description import (
     Statement,
     bodies,
     computed_in,
-    estimate,
     in_order,
     loads_in,
     own_reads,

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import (
     Size,
     from_terms,
@@ -28,7 +29,6 @@ from autodiff.kernels.description import (
     Repeat,
     Statement,
     bodies,
-    estimate,
     free_symbols,
     in_order,
     own_reads,

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Symbol, substitute
 from autodiff.ir.types import CPU
 from autodiff.kernels.cuda.schedule import HostLoop, Step
-from autodiff.kernels.description import estimate
 from autodiff.runtime.cuda_plan import Plan, Variant, as_number
 from autodiff.runtime.layouts import Layout
 

@@ -7,11 +7,12 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from autodiff.ir.estimates import expecting
 from autodiff.ir.graph import Graph, Value
 from autodiff.ir.sizes import Size, Symbol
 from autodiff.ir.symbols import bound_by, symbols_used
 from autodiff.ir.types import TensorType
-from autodiff.kernels.description import Program, expecting
+from autodiff.kernels.description import Program
 from autodiff.kernels.lower import lower, tensor_constants
 from autodiff.kernels.support import nodes_within
 from autodiff.runtime.collector import collector_paused

@@ -11,7 +11,7 @@ import torch
 from autodiff.capture.tensors import probes
 from autodiff.capture.tensors.arguments import fill, leaves_of, name_of
 from autodiff.capture.tensors.host import Unsupported
-from autodiff.capture.tensors.layouts import Layout, estimate
+from autodiff.capture.tensors.layouts import Layout
 from autodiff.capture.tensors.memory import View, allocate, stop_gradient
 from autodiff.capture.tensors.operands import as_source, operands
 from autodiff.capture.tensors.pinning import pin
@@ -22,6 +22,7 @@ from autodiff.capture.tensors.views import Step, steps_between
 from autodiff.ir import ops
 from autodiff.ir.builder import builder, facts
 from autodiff.ir.draws import fresh_key
+from autodiff.ir.estimates import example_size
 from autodiff.ir.graph import Value
 from autodiff.ir.sizes import Expr, Size, Symbol, symbols_of
 from autodiff.ir.terms import pad_with
@@ -45,12 +46,12 @@ def _is_tensor(item: Any) -> bool:
 
 def _allocate_like(value: Value, layout: Layout) -> View:
     """Memory for a result, which may be the corner of a larger workspace, as that of `lstsq` is."""
-    order, strides = layout.order, list(map(estimate, layout.strides))
+    order, strides = layout.order, list(map(example_size, layout.strides))
     if value.sizes != layout.sizes or layout.overlaps_itself or layout.is_dense(facts()):
         return allocate(value, order)
     workspace = value
     for outer, inner in itertools.pairwise(order):
-        gap = strides[outer] // max(strides[inner], 1) - estimate(layout.sizes[inner])
+        gap = strides[outer] // max(strides[inner], 1) - example_size(layout.sizes[inner])
         workspace = pad_with(workspace, inner, 0, max(gap, 0))
     whole, corner = allocate(workspace, order), workspace
     for dim, size in enumerate(value.sizes):
@@ -101,7 +102,7 @@ class _ForeignCall:
     def _assignment(self, shifted: bool = False) -> dict[Symbol, int]:
         strides = [stride for s in self.specimens.values() for stride in s.layout.strides]
         symbols = sorted(symbols_of(*self._known_sizes(), *strides), key=lambda s: s.order)
-        return {s: estimate(s.size) + shifted * 2 * (at + 1) for at, s in enumerate(symbols)}
+        return {s: example_size(s.size) + shifted * 2 * (at + 1) for at, s in enumerate(symbols)}
 
     def _probe(self, values: dict[Symbol, int], filling: str) -> Probe:
         def argument(at: int, item: Any) -> Any:
@@ -127,7 +128,7 @@ class _ForeignCall:
     def _first_probes(self) -> tuple[str, list[Probe]]:
         """A filling that works, and its probe; then others, if sizes may depend on data."""
         values = self._assignment()
-        elements = sum(estimate(specimen.kind.numel) for specimen in self.specimens.values())
+        elements = sum(example_size(specimen.kind.numel) for specimen in self.specimens.values())
         builtin = getattr(self.call.function, "namespace", "aten") == "aten"
         cheap = builtin and elements < _SMALL and (self.specimens or self.device == CPU)
         varies = any(isinstance(x, Value) and not _is_tensor(x) for x in self.inputs)

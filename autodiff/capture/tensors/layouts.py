@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 
 from autodiff.ir.errors import ShapeError
+from autodiff.ir.estimates import example_size
 from autodiff.ir.facts import SizeFacts
-from autodiff.ir.sizes import Size, contiguous_strides, product, substitute, symbols_of
+from autodiff.ir.sizes import Size, contiguous_strides, product, symbols_of
 
 Order = tuple[int, ...]
 """Dimensions, from the outermost in memory to the innermost."""
@@ -18,17 +19,6 @@ _CHANNELS_LAST = {
     torch.channels_last: (0, 2, 3, 1),
     torch.channels_last_3d: (0, 2, 3, 4, 1),
 }
-_TYPICAL_SIZE = 3
-
-
-def estimate(size: Size) -> int:
-    """The present value, with a typical one standing in for each size that depends on data."""
-    if isinstance(size, int):
-        return size
-    values = {s: _TYPICAL_SIZE if s.hint is None else s.hint for s in symbols_of(size)}
-    value = substitute(size, values)
-    assert isinstance(value, int)
-    return value
 
 
 class Layout(NamedTuple):
@@ -91,7 +81,9 @@ class Layout(NamedTuple):
         for at, (count, stride) in enumerate(runs):
             taken: Size = 1
             last = at == len(runs) - 1
-            while waiting and (last or waiting[-1] == 1 or estimate(taken) < estimate(count)):
+            while waiting and (
+                last or waiting[-1] == 1 or example_size(taken) < example_size(count)
+            ):
                 strides.append(taken * stride)
                 taken = taken * waiting.pop()
             if not last and not _same(facts, taken, count):
@@ -122,8 +114,8 @@ def _same(facts: SizeFacts, left: Size, right: Size) -> bool:
 
 def _sort_dims(sizes: Sequence[Size], all_strides: Sequence[Sequence[Size]]) -> Order:
     """Eager's insertion sort: the first strides that tell two dimensions apart order them."""
-    lengths = [estimate(size) for size in sizes]
-    tables = [[estimate(stride) for stride in strides] for strides in all_strides]
+    lengths = [example_size(size) for size in sizes]
+    tables = [[example_size(stride) for stride in strides] for strides in all_strides]
 
     def compare(inner: int, outer: int) -> int:
         for strides in tables:
@@ -172,7 +164,7 @@ def channels_order(rank: int, operands: Sequence[Layout]) -> Order | None:
 def _suggests(layout: Layout, order: Order) -> bool:
     if len(layout.sizes) != len(order):
         return False
-    sizes, strides = ([estimate(n) for n in items] for items in (layout.sizes, layout.strides))
+    sizes, strides = ([example_size(n) for n in items] for items in (layout.sizes, layout.strides))
     least = strides[1]
     if least == 0 or 0 in sizes:
         return False

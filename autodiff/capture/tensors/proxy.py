@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from autodiff.capture.tensors.host import Unsupported
-from autodiff.capture.tensors.layouts import estimate
 from autodiff.capture.tensors.memory import View
 from autodiff.ir.builder import builder
+from autodiff.ir.estimates import example_size
 from autodiff.ir.graph import Block
 from autodiff.ir.types import CPU
 
@@ -24,7 +24,7 @@ class Proxy(torch.Tensor):
     @staticmethod
     def of(view: View) -> Proxy:
         kind = view.type
-        sizes = [max(estimate(size), 0) for size in kind.sizes]
+        sizes = [max(example_size(size), 0) for size in kind.sizes]
         proxy = torch.Tensor._make_wrapper_subclass(Proxy, sizes, dtype=kind.dtype, device=CPU)
         proxy._view, proxy._block = view, builder().block
         return proxy

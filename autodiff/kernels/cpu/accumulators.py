@@ -7,19 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from attrs import evolve
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Symbol, contiguous_strides, product
 from autodiff.kernels.cpu.loop_order import Sweep, folds
-from autodiff.kernels.description import (
-    Access,
-    Axis,
-    Buffer,
-    Nest,
-    Store,
-    cast,
-    constant,
-    estimate,
-    load,
-)
+from autodiff.kernels.description import Access, Axis, Buffer, Nest, Store, cast, constant, load
 from autodiff.kernels.elements import HALVES
 
 THREAD_COUNT = Symbol("threads", 1, hint=2)

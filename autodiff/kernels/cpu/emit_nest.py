@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Atom, Size, Symbol, terms_of
 from autodiff.kernels.cpu import arithmetic, memory
 from autodiff.kernels.cpu.accumulators import identity
@@ -20,7 +21,6 @@ from autodiff.kernels.description import (
     Scalar,
     Store,
     common_factor,
-    estimate,
     free_symbols,
     in_order,
 )

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Size, Symbol, product
 from autodiff.kernels.cpu import matmul, memory, threads
 from autodiff.kernels.cpu.accumulators import THREAD
@@ -23,7 +24,7 @@ from autodiff.kernels.cpu.loop_order import Level, Sweep
 from autodiff.kernels.cpu.packing import Pack, PlannedProduct, step_of
 from autodiff.kernels.cpu.target import Target
 from autodiff.kernels.cpu.tasks import PlannedRepeat, Task
-from autodiff.kernels.description import Access, Axis, Branch, Buffer, common_factor, estimate
+from autodiff.kernels.description import Access, Axis, Branch, Buffer, common_factor
 
 _WORK_BETWEEN_POLLS = 1 << 25
 _FAR_ROWS = 512  # Bytes between a transposed left matrix's rows, from which it is copied.

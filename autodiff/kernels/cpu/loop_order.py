@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from attrs import define, field
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Size, product, split_linear
 from autodiff.kernels.cpu.target import Target
-from autodiff.kernels.description import Axis, Nest, Store, estimate, free_symbols, in_order
+from autodiff.kernels.description import Axis, Nest, Store, free_symbols, in_order
 from autodiff.kernels.rows import instructions
 
 SHUFFLED_STEPS = (2, 3, 4)  # Strides that a wide masked access can serve.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from attrs import define, field
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Size, split_linear, substitute
 from autodiff.kernels.cpu.arithmetic import stored_kind
 from autodiff.kernels.cpu.matmul import Microkernel, Source, choose_microkernel
@@ -19,7 +20,6 @@ from autodiff.kernels.description import (
     Repeat,
     Statement,
     Store,
-    estimate,
     free_symbols,
     load,
     own_reads,

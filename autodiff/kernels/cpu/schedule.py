@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import product
 from autodiff.kernels.cpu.packing import Pack, PlannedProduct, plan_products
 from autodiff.kernels.cpu.target import Target
@@ -17,7 +18,6 @@ from autodiff.kernels.description import (
     Repeat,
     Statement,
     bodies,
-    estimate,
     free_symbols,
     own_reads,
     walk,

@@ -8,6 +8,7 @@ from typing import Any
 
 from attrs import Factory, define, evolve
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Size, product
 from autodiff.kernels.cpu.accumulators import place_accumulators
 from autodiff.kernels.cpu.loop_order import linear_step, plan_sweep
@@ -21,7 +22,6 @@ from autodiff.kernels.description import (
     Repeat,
     Statement,
     bodies,
-    estimate,
     own_reads,
     own_writes,
 )

@@ -8,6 +8,7 @@ from typing import TypeAlias
 import torch
 from attrs import Factory, define, evolve
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Size, product, proves_nonnegative, split_linear
 from autodiff.kernels.cuda import tiling as tilings
 from autodiff.kernels.cuda.tiling import (
@@ -36,7 +37,6 @@ from autodiff.kernels.description import (
     Store,
     bodies,
     computed_in,
-    estimate,
     load,
     own_reads,
     own_writes,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from attrs import define, evolve
 
+from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Size, contiguous_strides, product, split_linear
 from autodiff.kernels.cuda.arithmetic import folding_dtype
 from autodiff.kernels.description import (
@@ -19,7 +20,6 @@ from autodiff.kernels.description import (
     Product,
     Store,
     cast,
-    estimate,
     free_symbols,
     load,
     own_reads,
