@@ -14,7 +14,6 @@ from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import (
     Size,
     from_terms,
-    product,
     proves_nonnegative,
     split_linear,
     terms_of,
@@ -22,47 +21,17 @@ from autodiff.ir.sizes import (
 from autodiff.kernels.description import (
     Access,
     Axis,
-    Branch,
     Buffer,
     Nest,
     Product,
     Repeat,
     Statement,
-    bodies,
     free_symbols,
-    in_order,
     own_reads,
     own_writes,
     walk,
 )
-
-_COSTLY = frozenset(
-    """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh
-    acosh atanh sigmoid erf erfc lgamma digamma pow fmod remainder floor_divide""".split()
-)
-
-
-def instructions(nest: Nest) -> int:
-    """About how many the nest takes for each vector of points."""
-    return sum(16 if item.op in _COSTLY else 1 for item in in_order(nest.roots)) + len(nest.stores)
-
-
-def work(statement: Statement) -> int:
-    """A rough count of processor cycles."""
-    if isinstance(statement, Nest):
-        points = estimate(product(axis.extent for axis in statement.axes))
-        return (points // 16 + 1) * (instructions(statement) // 2 + 1)
-    if isinstance(statement, Product):
-        batch, rows, columns, inner = (
-            estimate(axis.extent)
-            for axis in (statement.batch, statement.row, statement.column, statement.inner)
-        )
-        return batch * (rows + 4) * max(columns, 16) * inner // 32
-    first, second = (sum(map(work, body)) for body in bodies(statement))
-    if isinstance(statement, Branch):
-        return max(first, second)
-    trips = estimate(statement.index.extent)
-    return first + second * (min(trips, 64) if statement.condition is not None else trips)
+from autodiff.kernels.work import work
 
 
 class Slab(NamedTuple):

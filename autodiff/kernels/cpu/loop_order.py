@@ -11,7 +11,7 @@ from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Size, product, split_linear
 from autodiff.kernels.cpu.target import Target
 from autodiff.kernels.description import Axis, Nest, Store, free_symbols, in_order
-from autodiff.kernels.rows import instructions
+from autodiff.kernels.work import instructions
 
 SHUFFLED_STEPS = (2, 3, 4)  # Strides that a wide masked access can serve.
 _IN_CACHE = 16 << 10  # Points that may be walked across the grain.

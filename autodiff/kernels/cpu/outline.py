@@ -17,7 +17,7 @@ from autodiff.kernels.description import (
     own_reads,
     own_writes,
 )
-from autodiff.kernels.rows import instructions
+from autodiff.kernels.work import instructions
 
 
 def outline(program: Program, steps: list[Any]) -> str:

@@ -22,7 +22,8 @@ from autodiff.kernels.description import (
     own_reads,
     walk,
 )
-from autodiff.kernels.rows import RowSplit, loop_splits, row_axes, work
+from autodiff.kernels.rows import RowSplit, loop_splits, row_axes
+from autodiff.kernels.work import work
 
 WORK_PER_THREAD = 6000  # Cycles that pay for waking one.
 _PACKED_BYTES = 4 << 20

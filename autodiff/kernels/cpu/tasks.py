@@ -25,7 +25,8 @@ from autodiff.kernels.description import (
     own_reads,
     own_writes,
 )
-from autodiff.kernels.rows import RowSplit, work
+from autodiff.kernels.rows import RowSplit
+from autodiff.kernels.work import work
 
 WHOLE_SHARE = 1 << 40  # The tile of a task that gains nothing from small ones.
 _TILE_BYTES = 24 << 10

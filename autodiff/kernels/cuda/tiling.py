@@ -26,7 +26,7 @@ from autodiff.kernels.description import (
     own_writes,
     scalar,
 )
-from autodiff.kernels.rows import instructions
+from autodiff.kernels.work import instructions
 
 BLOCK = 1024  # Points that a program holds at once.
 ENOUGH_PROGRAMS = 256  # To keep a large GPU busy.

@@ -1,0 +1,43 @@
+"""Guesses at how long statements take. They steer schedules, and never change a result."""
+
+from __future__ import annotations
+
+from autodiff.ir.estimates import estimate
+from autodiff.ir.sizes import product
+from autodiff.kernels.description import Branch, Nest, Product, Statement, bodies, in_order
+
+_LANES = 16
+_PER_CYCLE = 2  # Vector instructions.
+_PACKING_ROWS = 4  # Packing a matrix takes as long as multiplying this many rows by it.
+_TYPICAL_TRIPS = 64  # Of a loop that has a condition.
+_COSTLY_INSTRUCTIONS = 16
+_COSTLY = frozenset(
+    """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh
+    acosh atanh sigmoid erf erfc lgamma digamma pow fmod remainder floor_divide""".split()
+)
+
+
+def instructions(nest: Nest) -> int:
+    """About how many the nest takes for each vector of points."""
+    costs = (_COSTLY_INSTRUCTIONS if item.op in _COSTLY else 1 for item in in_order(nest.roots))
+    return sum(costs) + len(nest.stores)
+
+
+def work(statement: Statement) -> int:
+    """A rough count of processor cycles."""
+    if isinstance(statement, Nest):
+        points = estimate(product(axis.extent for axis in statement.axes))
+        return (points // _LANES + 1) * (instructions(statement) // _PER_CYCLE + 1)
+    if isinstance(statement, Product):
+        batch, rows, columns, inner = (
+            estimate(axis.extent)
+            for axis in (statement.batch, statement.row, statement.column, statement.inner)
+        )
+        multiply_adds = batch * (rows + _PACKING_ROWS) * max(columns, _LANES) * inner
+        return multiply_adds // (_LANES * _PER_CYCLE)
+    inside = [sum(map(work, body)) for body in bodies(statement)]
+    if isinstance(statement, Branch):
+        return max(inside)
+    prologue, step = inside
+    trips = estimate(statement.index.extent)
+    return prologue + step * (trips if statement.condition is None else min(trips, _TYPICAL_TRIPS))
