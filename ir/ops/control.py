@@ -116,6 +116,18 @@ class Loop:
         conditions = self.node.inputs[1], self.body.results[0]
         return self.node.inputs[0].is_constant and all(c.literal is True for c in conditions)
 
+    def add_carried(self, initial: Value) -> int:
+        """Carry one more value, unchanged until `set_updated`. Returns its place among them."""
+        at, results = len(self.carried), self.body.results
+        self.node.add_input(initial)
+        parameter = self.body.add_parameter(initial.type)
+        self.body.set_results([*results[: at + 1], parameter, *results[at + 1 :]])
+        self.node.outputs.insert(at, Value(parameter.type, self.node))
+        return at
+
+    def set_updated(self, at: int, value: Value) -> None:
+        self.body.end.set_input(at + 1, value)
+
     def add_stack(self, value: Value) -> Value:
         """Stack a value of the body. A number is stacked into a one-dimensional CPU tensor."""
         self.body.end.add_input(value)

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import os
 import sys
 
@@ -29,6 +30,8 @@ def main():
     parser.add_argument("--reports", type=int, default=3, help="how many of each kind to shrink")
     options = parser.parse_args()
     os.environ["AUTODIFF_VERIFY"] = "1"
+    gc.freeze()  # Or an eighth of the time goes to scanning torch's own objects.
+    gc.set_threshold(100_000)
     failures = collections.defaultdict(list)
     for seed in range(options.first, options.first + options.count):
         program = generate(seed)
