@@ -45,7 +45,7 @@ def explain(
     has_backward = gradient is not None and bool(gradient.df_output_vjps)
     graphs = [gradient.f, gradient.df] if has_backward else [compiled.forward_graph]
     nodes = [node for graph in graphs for node in graph.walk()]
-    foreign = [node.attributes["name"] for node in graphs[0].walk() if node.kind == "prim::Foreign"]
+    foreign = [node.attributes["name"] for node in graphs[0].walk() if node.op is ops.foreign]
     return Report(
         name,
         _direction(graphs[0]),

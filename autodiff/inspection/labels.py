@@ -4,21 +4,28 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch
 
-from autodiff.ir.graph import Node, Value
-from autodiff.ir.ops.registry import CONSTANT
+from autodiff.ir.graph import Node, Value, constant_key
+from autodiff.ir.ops.registry import CONSTANT, Parameter
 from autodiff.ir.printer import format_attribute, format_type, listed_attributes
 from autodiff.ir.sizes import UNKNOWN, Size
 from autodiff.ir.types import AnyTensorType, TensorType, Type
 
-_LONGEST = 36
+_LONGEST, _LONGEST_ARGUMENTS = 36, 48
 _SHOWN_BY_THE_TYPE = ("size", "dtype", "device")
 
 
 def shorten(text: str, limit: int = _LONGEST) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def value_name(value: Value, fallback: str) -> str:
+    """A long name keeps its end, which tells `layers.3.norm1.weight` from its neighbours."""
+    name = value.name or fallback
+    return name if len(name) <= _LONGEST else "…" + name[1 - _LONGEST :]
 
 
 def op_name(node: Node) -> str:
@@ -49,24 +56,33 @@ def constant_label(value: Value) -> str:
 
 def node_label(node: Node) -> list[str]:
     """The op with its constant arguments, where `_` is any other, and then its attributes."""
-    shown = [constant_label(value) if value.op is CONSTANT else "_" for value in node.inputs]
-    for parameter, item in reversed(list(zip(node.op.parameters, node.args, strict=False))):
-        if type(item) is not type(parameter.default) or item != parameter.default:
-            break
-        shown.pop()
-    parameters = dict(enumerate(node.op.parameters))
-    shown = [
-        text
-        for at, text in enumerate(shown)
-        if text == "_" or at not in parameters or parameters[at].name not in _SHOWN_BY_THE_TYPE
-    ]
-    arguments = f"({shorten(', '.join(shown), 48)})" if set(shown) - {"_"} else ""
+    arguments = _arguments(node)
+    listed = shorten(", ".join(arguments).replace("torch.", ""), _LONGEST_ARGUMENTS)
     attributes = [
         f"{key}={shorten(format_attribute(item))}"
         for key, item in listed_attributes(node).items()
         if isinstance(item, (int, float, str))
     ]
-    return [op_name(node) + arguments.replace("torch.", ""), *attributes]
+    has_constants = any(text != "_" for text in arguments)
+    return [f"{op_name(node)}({listed})" if has_constants else op_name(node), *attributes]
+
+
+def _arguments(node: Node) -> list[str]:
+    """Without the defaults at the end, and without constants that the result's type shows."""
+    pairs = list(zip_longest(node.inputs, node.op.parameters[: len(node.inputs)]))
+    while pairs and _is_default(*pairs[-1]):
+        pairs.pop()
+    return [
+        constant_label(value) if value.op is CONSTANT else "_"
+        for value, parameter in pairs
+        if not (value.op is CONSTANT and parameter and parameter.name in _SHOWN_BY_THE_TYPE)
+    ]
+
+
+def _is_default(value: Value, parameter: Parameter | None) -> bool:
+    if parameter is None or not value.is_constant:
+        return False
+    return constant_key(value.literal) == constant_key(parameter.default)
 
 
 def byte_count(kind: Type) -> Size:

@@ -41,10 +41,3 @@ class Picture(graphviz.Digraph):
             return super()._repr_mimebundle_(*args, **options)
         except MissingDotError:
             return {"text/plain": f"// {INSTALL_HINT}\n{self.source}"}
-
-
-def as_label(*lines: str) -> str:
-    """Lines that Graphviz shows as they are, whatever escapes, entities or markup they hold."""
-    printable = ("".join(c if c.isprintable() else "?" for c in line) for line in lines)
-    escaped = (line.replace("\\", "\\\\").replace("&", "&amp;") for line in printable)
-    return graphviz.nohtml("\\n".join(escaped))

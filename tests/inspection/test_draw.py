@@ -64,6 +64,35 @@ def test_in_a_large_picture_a_kernel_is_one_box():
     assert "kernel 1" in shown and "sin" not in shown
 
 
+def test_a_chain_of_views_is_one_box():
+    def regrouped(x):
+        return x.reshape(2, 3, 4).permute(2, 0, 1).flip(0).sin()
+
+    graph = autodiff.trace(regrouped, torch.randn(24))
+    assert r'"reshape\npermute(_, [2, 0, 1])\nflip(_, [0])"' in autodiff.draw(graph).source
+    assert "permute" not in autodiff.draw(graph, detail=False).source
+
+
+def test_an_overview_lists_saved_values_beside_their_readers():
+    source = autodiff.draw(fused_gradient(), detail=False).source
+    assert r"saved from\nx: Float(64, 8), 2.0 KiB" in source
+    assert r"saved from\nkernel 1: Float(64, 4), 1.0 KiB" in source
+    assert "dashed" not in source
+
+
+def test_an_overview_names_a_distant_source_in_place_of_a_long_arrow():
+    steps = "".join(f"%{at + 1} = aten::mul(%{at}, %gain) " for at in range(50))
+    graph = autodiff.parse(f"graph(%0 : Float(2), %gain : Float(2)): {steps} return (%50)")
+    assert "from gain" in autodiff.draw(graph, detail=False).source
+    assert "from gain" not in autodiff.draw(graph).source
+
+
+@needs_dot
+def test_an_overview_keeps_loops_and_branches():
+    shown = texts(autodiff.draw(autodiff.differentiate(recurrent()), detail=False))
+    assert {"loop in reverse, steps times", "if", "GradOf prim::Loop", "saved from"} <= set(shown)
+
+
 @needs_dot
 @pytest.mark.parametrize("name", ["<b>x</b>", 'a"] b [c="', "\\N \\l \\", "&lt;", "{a|b}", "θ:n"])
 def test_names_stay_text(name):
