@@ -264,6 +264,10 @@ class Graph:
 
         return copy_graph(self)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
+        # The default would recurse along the node list, and copy ops and symbols too.
+        return self.copy()
+
     def __str__(self) -> str:
         from autodiff.ir.printer import print_graph
 

@@ -11,6 +11,7 @@ from autodiff.ir.ops.control import Loop
 from autodiff.ir.sizes import Size
 from autodiff.ir.types import ScalarType
 from autodiff.passes.loops.analysis import Barriers, sequence_loops
+from autodiff.passes.loops.coverage import GradientCoverage
 from autodiff.passes.loops.sequences import (
     Sequences,
     can_leave,
@@ -23,14 +24,19 @@ from autodiff.passes.rules.sums import total_of
 
 
 def batch_before_loops(graph: Graph) -> bool:
-    return any([_batch(loop) for loop in sequence_loops(graph)])
+    coverage = GradientCoverage()
+    return any([_batch(loop, coverage) for loop in sequence_loops(graph)])
 
 
-def _batch(loop: Loop) -> bool:
+def _batch(loop: Loop, coverage: GradientCoverage) -> bool:
     early = _independent_nodes(loop)
     if any([_split_product(loop, node, early) for node in loop.body.nodes if node.op is ops.mm]):
         early = _independent_nodes(loop)
     goals = [node for node in early if _is_goal(loop, node)]
+    active = [value for goal in goals for value in goal.outputs if value.type.requires_grad]
+    if active and loop.body.graph.differentiable:
+        waiting = {value.node for value in coverage.uneven(loop, active)}  # Until it is lowered.
+        goals = [goal for goal in goals if goal not in waiting]
     if not goals:
         return False
     sequences = Sequences(loop)

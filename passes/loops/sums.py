@@ -8,16 +8,16 @@ total += v.sum(0)             a sum of the stack of `v` if there is one, else of
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from autodiff.ir import ops
-from autodiff.ir.builder import Builder, builder
+from autodiff.ir.builder import Builder, builder, facts
 from autodiff.ir.cloning import copy_node
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.ops.control import Loop
-from autodiff.ir.sizes import product
+from autodiff.ir.sizes import Expr, product
 from autodiff.ir.terms import filled, matrix_transpose, move_dim
 from autodiff.ir.types import TensorType
 from autodiff.passes.loops.accumulators import (
@@ -33,7 +33,7 @@ from autodiff.passes.loops.sequences import Sequences, varies
 from autodiff.passes.rewrite import erase_unused, is_plain, made_by
 from autodiff.passes.rules.sums import is_plain_sum, scatter_into_zeros, total_of
 
-_UNSAFE_FACTORS = (0, float("inf"), float("-inf"))
+_LARGEST_FACTOR = 2.0**32
 _REARRANGING = (ops.reshape, ops.permute, ops.expand, ops.flip, ops.neg)
 
 
@@ -126,11 +126,17 @@ def _linear_input(loop: Loop, node: Node) -> int | None:
         # The factor of a mean.
         place = int(node.op is ops.mul and node.inputs[0].is_constant)
         scaled, factor = node.inputs[place], node.inputs[1 - place].literal
-        finite = not isinstance(factor, (Value, complex)) and factor not in _UNSAFE_FACTORS
-        return place if finite and scaled.type == node.output.type else None
+        return place if _is_moderate(factor) and scaled.type == node.output.type else None
     if node.op is not ops.scatter_add and scatter_into_zeros(node.outputs[0]):
         return 1 if all(value.is_constant for value in node.inputs[2:]) else None
     return None
+
+
+def _is_moderate(factor: Any) -> bool:
+    """Whether it may scale a sum instead of each term. Zero, infinity and NaN may not."""
+    if isinstance(factor, Expr):
+        return facts().proves_at_most(1, factor)
+    return isinstance(factor, (int, float)) and 1 / _LARGEST_FACTOR < abs(factor) < _LARGEST_FACTOR
 
 
 def _reduces(link: tuple[Node, int]) -> bool:

@@ -58,6 +58,8 @@ def expand_after_computing(node: Node, *args: Any) -> Value | None:
     tensors = [value for value in node.inputs if isinstance(value.type, TensorType)]
     if len({value.dtype for value in tensors[node.op is ops.where :]}) > 1:
         return None  # Promotion would depend on which operands have dimensions.
+    if not may_drop(*tensors) and not facts().proves_at_most(1, node.output.type.numel):
+        return None  # An empty result would send zeros back, and zero times infinity is NaN.
     small = [arg if by is None else by.inputs[0] for arg, by in zip(args, expands, strict=True)]
     return ops.expand(node.op(*small, **node.attributes), node.output.sizes)
 
