@@ -56,15 +56,22 @@ def binary(
     return register
 
 
-def _scaling(operation: Op, x: Any, y: Any) -> Value:
-    """Eager does not round a 0-d CPU factor, such as a loss scale, to half precision."""
+def _keeps_precision(operation: Op, x: Any, y: Any) -> bool:
+    """Whether eager uses a 0-d CPU operand, such as a loss scale, without rounding it to half."""
     dtype = common_dtype(x, y)
     if compute_dtype(dtype) == dtype or not (is_tensor_value(x) and is_tensor_value(y)):
-        return operation(x, y)
-    factor = x if x.device == CPU != y.device else y
-    if factor.rank or factor.device != CPU or factor.dtype == dtype:
-        return operation(x, y)
-    return ops.to(operation(ops.to(x, torch.float32), ops.to(y, torch.float32)), dtype)
+        return False
+    if x.device == y.device and operation not in (ops.mul, ops.div):
+        return False
+    scalar = x if x.device == CPU != y.device else y
+    return not scalar.rank and scalar.device == CPU and scalar.dtype != dtype
+
+
+def _arithmetic(operation: Op, x: Any, y: Any, *alpha: Any) -> Value:
+    if not _keeps_precision(operation, x, y):
+        return operation(x, y, *alpha)
+    wide = operation(ops.to(x, torch.float32), ops.to(y, torch.float32), *alpha)
+    return ops.to(wide, common_dtype(x, y))
 
 
 def _check_alpha(alpha: Any, dtype: torch.dtype) -> None:
@@ -78,10 +85,9 @@ def add(input: Any, other: Any, alpha: Any = 1) -> Value:
     dtype = common_dtype(input, other)
     _check_alpha(alpha, dtype)
     if dtype == torch.bool:
-        return ops.bitwise_or(
-            input, other if alpha == 1 else ops.bitwise_and(other, ops.ne(alpha, 0))
-        )
-    return ops.add(input, other, 1 if alpha == 1 else alpha)
+        scaled = other if alpha == 1 else ops.bitwise_and(other, ops.ne(alpha, 0))
+        return ops.bitwise_or(input, scaled)
+    return _arithmetic(ops.add, input, other, 1 if alpha == 1 else alpha)
 
 
 @binary("sub", "subtract", operator="sub")
@@ -89,7 +95,7 @@ def sub(input: Any, other: Any, alpha: Any = 1) -> Value:
     reject_bool(input)
     reject_bool(other)
     _check_alpha(alpha, common_dtype(input, other))
-    return ops.sub(input, other, 1 if alpha == 1 else alpha)
+    return _arithmetic(ops.sub, input, other, 1 if alpha == 1 else alpha)
 
 
 @binary("rsub", layout="reflected")
@@ -100,7 +106,7 @@ def rsub(input: Any, other: Any, alpha: Any = 1) -> Value:
 @binary("mul", "multiply", operator="mul")
 def mul(input: Any, other: Any) -> Value:
     both_bool = common_dtype(input, other) == torch.bool
-    return _scaling(ops.bitwise_and if both_bool else ops.mul, input, other)
+    return _arithmetic(ops.bitwise_and if both_bool else ops.mul, input, other)
 
 
 def _divide_with(division: Op, x: Any, y: Any) -> Value:
@@ -115,7 +121,7 @@ def _divide_with(division: Op, x: Any, y: Any) -> Value:
 @binary("div", "divide", "true_divide", "Tensor.__truediv__", "Tensor.__div__")
 def div(input: Any, other: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
-        return _scaling(ops.div, input, other)
+        return _arithmetic(ops.div, input, other)
     require(rounding_mode in ("floor", "trunc"), f"unknown rounding mode {rounding_mode!r}")
     division = ops.floor_divide if rounding_mode == "floor" else ops.trunc_divide
     return _divide_with(division, input, other)

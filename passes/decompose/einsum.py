@@ -14,8 +14,11 @@ from autodiff.ir import ops, terms
 from autodiff.ir.builder import facts
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
+from autodiff.ir.ops.composites import widen
 from autodiff.ir.ops.rules import broadcast, is_one, same_dtype
 from autodiff.ir.sizes import Size, hint_of, product
+from autodiff.ir.types import CPU
+from autodiff.passes.decompose.autocast import autocast_dtype, cast_arguments
 from autodiff.passes.decompose.integers import as_dims, as_int, listed
 from autodiff.passes.decompose.table import decomposes
 from autodiff.passes.decompose.views import order_before_permute
@@ -55,11 +58,17 @@ class _Labelled(NamedTuple):
         return _Labelled(x, labels)
 
 
-def _contract(x: _Labelled, y: _Labelled, kept: Sequence[Label]) -> _Labelled:
-    """The result is laid out as torch's is: batch, rows, columns, each in the order of `kept`."""
+def _contract(x: _Labelled, y: _Labelled, kept: Sequence[Label], as_op: str) -> _Labelled:
+    """The result is laid out as torch's is: batch, rows, columns, each in the order of `kept`.
+
+    If it sums over a shared label, autocast takes it for the function `as_op`.
+    """
     x, y = x.summed_to({*kept, *y.labels}), y.summed_to({*kept, *x.labels})
     batch = [label for label in kept if label in x.labels and label in y.labels]
     inner = [label for label in x.labels if label not in kept]
+    if inner:
+        left, right = cast_arguments(as_op, (x.value, y.value))
+        x, y = _Labelled(left, x.labels), _Labelled(right, y.labels)
     rows = [label for label in kept if label in x.labels and label not in batch]
     columns = [label for label in kept if label in y.labels and label not in batch]
     if rows and columns and kept.index(columns[-1]) < kept.index(rows[0]):
@@ -72,7 +81,10 @@ def _contract(x: _Labelled, y: _Labelled, kept: Sequence[Label]) -> _Labelled:
         left, right = x.arranged(every), y.arranged(every)
         if len(inner) > 1 and ops.permute in (left.op, right.op):
             left, right = ops.clone(left), ops.clone(right)  # Eager may save a flattened copy.
-        return _Labelled(left * right, every).summed_to(labels)
+        if not inner:
+            return _Labelled(left * right, labels)
+        total = _Labelled(widen(left) * widen(right), every).summed_to(labels)
+        return _Labelled(ops.to(total.value, left.dtype), labels)
     lead = [product(x.sizes(batch))] if batch else []
     left = x.arranged(
         batch + rows + inner, [*lead, product(x.sizes(rows)), product(x.sizes(inner))]
@@ -82,7 +94,7 @@ def _contract(x: _Labelled, y: _Labelled, kept: Sequence[Label]) -> _Labelled:
     return _Labelled(ops.reshape(terms.matrix_product(left, right), sizes), labels)
 
 
-def _evaluate(operands: list[_Labelled], output: list[Label]) -> Value:
+def _evaluate(operands: list[_Labelled], output: list[Label], as_op: str) -> Value:
     operands = [operand.without_repeats() for operand in operands]
     sizes: dict[Label, Size] = {}
     for x, labels in operands:
@@ -102,7 +114,7 @@ def _evaluate(operands: list[_Labelled], output: list[Label]) -> Value:
 
     while len(operands) > 1:
         first, second = pair = min(itertools.combinations(range(len(operands)), 2), key=result_size)
-        operands[first] = _contract(operands[first], operands[second], needed_after(pair))
+        operands[first] = _contract(operands[first], operands[second], needed_after(pair), as_op)
         del operands[second]
     result = operands[0].summed_to(output)
     stored = list(dict.fromkeys([*result.labels, *output]))
@@ -119,10 +131,13 @@ def _labels(term: str, hidden: int) -> list[Label]:
 @decomposes("torch.einsum", relayout=order_before_permute)
 def einsum(equation: Any, *operands: Any) -> Any:
     tensors = listed(operands)
-    if not isinstance(equation, str) or len({x.dtype for x in tensors}) != 1:
+    if not isinstance(equation, str) or not all(x.dtype.is_floating_point for x in tensors):
         return NotImplemented
-    if not tensors[0].dtype.is_floating_point:
+    lowered = cast_arguments("bmm", tensors)
+    if len({x.dtype for x in lowered}) != 1:
         return NotImplemented
+    if len(tensors) > 2 and any(a is not b for a, b in zip(tensors, lowered, strict=True)):
+        return NotImplemented  # What autocast lowers depends on the order that torch chooses.
     left, arrow, right = equation.replace(" ", "").partition("->")
     if left.count(",") + 1 != len(tensors):
         raise ShapeError(f"{equation!r} does not name {len(tensors)} operands")
@@ -138,7 +153,7 @@ def einsum(equation: Any, *operands: Any) -> Any:
     output = _labels(right, sum(isinstance(label, int) for label in counts))
     if len(set(output)) != len(output) or not set(output) <= set(counts):
         raise ShapeError(f"the output of {equation!r} repeats a label, or has an unknown one")
-    return _evaluate(labelled, output)
+    return _evaluate(labelled, output, "bmm")
 
 
 @decomposes("torch.tensordot")
@@ -157,7 +172,11 @@ def tensordot(a: Value, b: Value, dims: Any = 2) -> Any:
     left: list[Label] = list(range(a.rank))
     right: list[Label] = [shared.get(dim, a.rank + dim) for dim in range(b.rank)]
     output = [label for label in left + right if label not in of_a]
-    return _evaluate([_Labelled(a, left), _Labelled(b, right)], output)
+    if a.device == CPU and autocast_dtype("cpu"):  # Eager takes a `dot` if it can, or else an `mm`.
+        sizes = dict(zip(left + right, a.sizes + b.sizes, strict=True))
+        if not facts().equal(product(sizes[label] for label in output), 1):
+            a, b = cast_arguments("mm", (a, b))
+    return _evaluate([_Labelled(a, left), _Labelled(b, right)], output, "dot")
 
 
 @decomposes("inner")
@@ -165,4 +184,5 @@ def inner(input: Value, other: Value) -> Any:
     if not input.rank or not other.rank:
         return input * other
     facts().require_equal(input.sizes[-1], other.sizes[-1], "the last sizes of an inner product")
-    return tensordot(input, other, ([-1], [-1]))
+    left, right = cast_arguments("tensordot", (input, other))
+    return tensordot(left, right, ([-1], [-1]))

@@ -18,6 +18,7 @@ from autodiff.ir.ops.composites import widen
 from autodiff.ir.ops.patches import check_batched
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size
+from autodiff.passes.decompose.autocast import cast_arguments
 from autodiff.passes.decompose.integers import as_int, as_size
 from autodiff.passes.decompose.joining import repeat_along
 from autodiff.passes.decompose.pools import adaptive_average, pool_layout
@@ -130,6 +131,8 @@ def interpolate(
         return NotImplemented
     check_batched(facts(), input.type, rank)
     axes = _axes(input, size, scale_factor, recompute_scale_factor)
+    inner_op = f"adaptive_avg_pool{rank}d" if mode == "area" else "upsample"
+    (input,) = cast_arguments(inner_op, [input])
     if mode == "area":
         return adaptive_average(input, [axis.new for axis in axes])
     x = widen(input)

@@ -16,6 +16,7 @@ from autodiff.ir.ops.linalg import check_square
 from autodiff.ir.ops.rules import broadcast
 from autodiff.ir.sizes import product
 from autodiff.ir.terms import matrix_transpose
+from autodiff.passes.decompose.autocast import cast_arguments
 from autodiff.passes.decompose.integers import as_dims, as_int
 from autodiff.passes.decompose.table import Layout, decomposes
 from autodiff.passes.decompose.views import unbind
@@ -218,12 +219,16 @@ def _power_layout(result: Value, input: Value, n: int) -> Layout:
 
 @decomposes("matrix_power", "linalg.matrix_power", relayout=_power_layout)
 def matrix_power(input: Value, n: int) -> Any:
-    if input.dtype not in (torch.float32, torch.float64):
+    if not input.dtype.is_floating_point:
         return NotImplemented
-    check_square(facts(), input.type)
+    if input.rank < 2:
+        raise ShapeError(f"expected matrices, but got {input.type}")
+    facts().require_equal(*input.sizes[-2:], "a square matrix's rows and columns")
     if n == 0:
         return ops.flat_in(terms.identity(input.type), input)
-    base = inv(input) if n < 0 else input
+    base = inv(*cast_arguments("linalg_inv", [input])) if n < 0 else input
+    if abs(n) > 1:
+        (base,) = cast_arguments("matmul", [base])
     result = base
     for bit in f"{abs(n):b}"[1:]:
         result = terms.matrix_product(result, result)

@@ -15,6 +15,7 @@ from autodiff.ir.ops.composites import compute_dtype, widen
 from autodiff.ir.ops.reductions import average, count_of
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size, product
+from autodiff.passes.decompose.autocast import cast_arguments
 from autodiff.passes.decompose.operands import real, require, require_floating
 from autodiff.passes.decompose.table import concrete, decomposes
 
@@ -178,6 +179,7 @@ def local_response_norm(
 ) -> Value:
     require_floating(input)
     require(input.rank >= 3 and size > 0, "expected a batch, channels, space and a window")
+    (input,) = cast_arguments("avg_pool2d" if input.rank == 3 else "avg_pool3d", [input])
     x, channels = widen(input), input.sizes[1]
     padding = terms.filled(x.type.with_sizes(replace_at(x.sizes, 1, channels + size - 1)), 0)
     padded = ops.window_scatter(padding, x * x, 1, size // 2)

@@ -14,6 +14,7 @@ from autodiff.ir.graph import Value
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size, hint_of
 from autodiff.passes.decompose import views
+from autodiff.passes.decompose.autocast import cast_arguments
 from autodiff.passes.decompose.indexing import spread
 from autodiff.passes.decompose.integers import (
     as_dims,
@@ -122,6 +123,7 @@ def pad(input: Value, pad: Sequence[Any], mode: str = "constant", value: Any = N
         known = mode in ("reflect", "replicate", "circular") and settled(value) in (None, 0)
         if not known or input.rank - count not in (1, 2) or not 1 <= count <= 3:
             return NotImplemented
+        (input,) = cast_arguments(f"{mode}_pad{count}d", [input])
     require_fits(value, input.dtype)
     for at in range(count):
         sides = amounts[2 * at : 2 * at + 2]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from autodiff.ir import ops, terms
 from autodiff.ir.builder import facts
 from autodiff.ir.errors import ShapeError
@@ -12,6 +14,7 @@ from autodiff.ir.graph import Value
 from autodiff.ir.ops.control import counted_loop
 from autodiff.ir.ops.rules import same_device, same_dtype
 from autodiff.ir.sizes import Size
+from autodiff.passes.decompose.autocast import cast_arguments
 from autodiff.passes.decompose.integers import as_int
 from autodiff.passes.decompose.products import linear
 from autodiff.passes.decompose.random import dropout
@@ -28,6 +31,11 @@ def _require_alike(*tensors: Value | None) -> None:
     types = [x.type for x in tensors if x is not None]
     same_dtype(*types)
     same_device(*types)
+
+
+def _linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    """On the CPU, autocast lowers a cell's products and leaves its state alone."""
+    return linear(*cast_arguments("linear", (x, weight, bias)))
 
 
 def _lstm_gates(gates: Value) -> list[Value]:
@@ -69,11 +77,10 @@ class _Weights(NamedTuple):
     projection: Value | None = None
 
     def check(self, cell: _Cell, x: Value, state: Sequence[Value]) -> None:
-        _require_alike(x, *state, *self)
-        batch, (_, width), (_, output) = (
-            x.sizes[-2],
-            *(s.type.sizes_of_rank(2) for s in (state[-1], state[0])),
-        )
+        _require_alike(*cast_arguments("linear", (x, *state, *self)))
+        batch = x.sizes[-2]
+        _, output = state[0].type.sizes_of_rank(2)
+        _, width = state[-1].type.sizes_of_rank(2)  # With a projection, the two differ.
         for part in state:
             _require_sizes(part, (batch, part.sizes[1] if self.projection else width), "the state")
         gates = cell.gates * width
@@ -83,9 +90,9 @@ class _Weights(NamedTuple):
                 _require_sizes(weight, sizes, f"the weight `{name}`")
 
     def step(self, cell: _Cell, from_input: Value, state: Sequence[Value]) -> list[Value]:
-        from_hidden = linear(state[0], self.of_hidden, self.hidden_bias)
+        from_hidden = _linear(state[0], self.of_hidden, self.hidden_bias)
         hidden, *rest = cell.update(from_input, from_hidden, *state)
-        return [hidden if self.projection is None else linear(hidden, self.projection), *rest]
+        return [hidden if self.projection is None else _linear(hidden, self.projection), *rest]
 
 
 def _sweep(
@@ -93,7 +100,10 @@ def _sweep(
 ) -> tuple[Value, list[Value]]:
     """One layer in one direction: the outputs of every step, and the last state."""
     weights.check(cell, xs, state)
-    from_inputs = linear(xs, weights.of_input, weights.input_bias)
+    from_inputs = _linear(xs, weights.of_input, weights.input_bias)
+    if any(part.dtype != from_inputs.dtype for part in state):  # Start in the dtypes a step gives.
+        trial = weights.step(cell, ops.select(from_inputs, 0, 0), state)
+        state = [ops.to(part, after.dtype) for part, after in zip(state, trial, strict=True)]
 
     def body(index: Value, *carried: Value) -> list[Value]:
         updated = weights.step(cell, ops.select(from_inputs, 0, index), carried)
@@ -126,6 +136,19 @@ def _group_weights(params: Sequence[Value], count: int, has_biases: bool) -> lis
     ]
 
 
+def _runs_in_onednn(x: Value, first: _Weights) -> bool:
+    """Whether eager hands an LSTM on the CPU to oneDNN, where autocast lowers the state too."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if first.projection is not None:
+        return False
+    if x.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if x.dtype == torch.float16:
+        return not torch.is_grad_enabled() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return True
+
+
 def _register(name: str, cell: _Cell) -> None:
     def states_in(hx: Any) -> list[Value]:
         states = list(hx) if isinstance(hx, Sequence) else [hx]
@@ -140,7 +163,7 @@ def _register(name: str, cell: _Cell) -> None:
         weights, state = _Weights(w_ih, w_hh, b_ih, b_hh), states_in(hx)
         input.type.sizes_of_rank(2)
         weights.check(cell, input, state)
-        updated = weights.step(cell, linear(input, w_ih, b_ih), state)
+        updated = weights.step(cell, _linear(input, w_ih, b_ih), state)
         return tuple(updated) if len(updated) > 1 else updated[0]
 
     @decomposes(f"torch.{name}", relayout=order_before_permute)
@@ -154,10 +177,11 @@ def _register(name: str, cell: _Cell) -> None:
         facts().require_at_most(1, xs.sizes[0], "the sequence is empty")
         for part in initial:
             _require_sizes(part, (layers * directions, xs.sizes[1], part.sizes[-1]), "the state")
-        weights, finals = (
-            _group_weights(_cast_together(params), layers * directions, has_biases),
-            [],
-        )
+        params = _cast_together(cast_arguments("linear", params))
+        weights = _group_weights(params, layers * directions, has_biases)
+        if name == "lstm" and _runs_in_onednn(input, weights[0]):
+            initial = cast_arguments("mkldnn_rnn_layer", initial)
+        finals = []
         for layer in range(layers):
             xs = dropout(xs, p, training) if layer else xs
             outputs: list[Value] = []

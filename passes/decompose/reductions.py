@@ -13,6 +13,7 @@ from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import is_nan, is_tensor_value, widen
 from autodiff.ir.ops.reductions import average
 from autodiff.ir.ops.registry import Op
+from autodiff.passes.decompose.autocast import cast_arguments
 from autodiff.passes.decompose.operands import (
     cast,
     floating,
@@ -187,5 +188,5 @@ def sum_to_size(input: Value, *size: Any) -> Value:
     shape = tuple(size[0]) if len(size) == 1 and isinstance(size[0], (list, tuple)) else size
     if facts().proves_equal(input.sizes, shape):
         return input
-    x = accumulated(input, None)
+    (x,) = cast_arguments("sum", [accumulated(input, None)])
     return ops.to(ops.sum_to_size(widen(x), shape), x.dtype)

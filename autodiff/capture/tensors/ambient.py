@@ -10,17 +10,13 @@ from torch.utils._device import DeviceContext
 
 from autodiff.capture.tensors.guards import GuardCode
 from autodiff.capture.tensors.host import Unsupported
+from autodiff.passes.decompose.autocast import autocast_dtype
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 def autocast_dtypes() -> tuple[torch.dtype | None, ...]:
     return tuple(map(autocast_dtype, _AUTOCAST_DEVICES))
-
-
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    enabled = device_type in _AUTOCAST_DEVICES and torch.is_autocast_enabled(device_type)
-    return torch.get_autocast_dtype(device_type) if enabled else None
 
 
 def default_device() -> torch.device | None:

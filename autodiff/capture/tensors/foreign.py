@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from autodiff.capture.tensors import probes
 from autodiff.capture.tensors.arguments import fill, leaves_of, name_of
+from autodiff.capture.tensors.autocast import UnderAutocast, result_dtypes
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.layouts import Layout
 from autodiff.capture.tensors.memory import View, allocate, stop_gradient
@@ -27,6 +29,7 @@ from autodiff.ir.graph import Value
 from autodiff.ir.sizes import Expr, Size, Symbol, symbols_of
 from autodiff.ir.terms import pad_with
 from autodiff.ir.types import BOOL, CPU, TensorType, Type, type_of
+from autodiff.passes.decompose.autocast import autocast_dtype
 from autodiff.passes.decompose.casts import resolve_device
 
 if TYPE_CHECKING:
@@ -82,6 +85,9 @@ class _ForeignCall:
         self.device = next(iter(devices), CPU)
         if kwargs.get("device") is not None:
             self.device = resolve_device(kwargs["device"], self.device)
+        self.lower = autocast_dtype(self.device.type)
+        # Probes run on the CPU or with no data, so only the CPU's autocast can see them.
+        self.probes_autocast = self.lower is not None and self.device == CPU
         self.bound: dict[tuple[int, ...], Expr] = {}  # By the lengths that the probes gave.
 
     def _layout(self, at: int) -> Layout:
@@ -122,7 +128,8 @@ class _ForeignCall:
         if kwargs.get("device") is not None or (filling == "meta" and not self.specimens):
             kwargs["device"] = "meta" if filling == "meta" else "cpu"
         call = BoundCall(self.call.function, (args, kwargs), self.call.slots)
-        with self.tracer.outside(), torch._C._DisableAutocast(), torch.inference_mode(False):
+        casts = contextlib.nullcontext() if self.probes_autocast else torch._C._DisableAutocast()
+        with self.tracer.outside(), casts, torch.inference_mode(False):
             return probes.run(call, [argument(at, item) for at, item in enumerate(self.inputs)])
 
     def _first_probes(self) -> tuple[str, list[Probe]]:
@@ -134,7 +141,8 @@ class _ForeignCall:
         varies = any(isinstance(x, Value) and not _is_tensor(x) for x in self.inputs)
         found: dict[str, Probe] = {}
         errors = []
-        for filling in (*FILLINGS, "meta") if cheap else ("meta", *FILLINGS):
+        real_first = cheap or self.probes_autocast
+        for filling in (*FILLINGS, "meta") if real_first else ("meta", *FILLINGS):
             if filling == "meta" and found:
                 continue
             try:
@@ -163,6 +171,7 @@ class _ForeignCall:
         if shifted and tuple(getattr(x, "ndim", None) for x in shifted.outputs) not in ranks:
             shifted = None
         types: list[Type | None] = []
+        dtypes = self._autocast_dtypes(runs[0])
         for at, output in enumerate(runs[0].outputs):
             if not isinstance(output, torch.Tensor):
                 types.append(type_of(output) if isinstance(output, (int, float)) else None)
@@ -176,8 +185,16 @@ class _ForeignCall:
                 )
                 for dim in range(output.ndim)
             ]
-            types.append(TensorType(tuple(sizes), output.dtype, self.device, output.requires_grad))
+            dtype = dtypes.get(at, output.dtype)
+            types.append(TensorType(tuple(sizes), dtype, self.device, output.requires_grad))
         return types
+
+    def _autocast_dtypes(self, probe: Probe) -> dict[int, torch.dtype]:
+        if self.lower is None or probe.is_random or probe.written or self.generators:
+            return {}
+        devices = [item.device if _is_tensor(item) else None for item in self.inputs]
+        with self.tracer.outside():
+            return result_dtypes(self.call, probe.arguments, devices)
 
     def _size(self, lengths: tuple[int, ...], shifted: int | None) -> Size:
         if len(set(lengths)) == 1:
@@ -219,12 +236,15 @@ class _ForeignCall:
         declared = [k.with_requires_grad(taped) if isinstance(k, TensorType) else k for k in types]
         if self.generators and any(kind.requires_grad for kind in types):
             raise Unsupported(f"{self.name} is differentiable, and draws from a torch.Generator")
+        function: Callable[..., Sequence[Any]] = call
+        if self.lower is not None:
+            function = UnderAutocast(call, self.device.type, self.lower, types)
         node = builder().insert(
             ops.python_call if self.generators else ops.foreign,
             [*inputs, *keys, expected],
             [*declared, *([BOOL] if self.generators else [])],
             name=self.name,
-            function=_Drawing(call) if self.generators else call,
+            function=_Drawing(function) if self.generators else function,
         )
         if binds:
             node.attributes["binds"] = binds
@@ -321,7 +341,7 @@ class _ForeignCall:
 class _Drawing:
     """A call that advances the user's generator, as the function of a `prim::PythonCall`."""
 
-    def __init__(self, call: TorchCall) -> None:
+    def __init__(self, call: Callable[..., Sequence[Any]]) -> None:
         self._call = call
 
     def __call__(self, *inputs: Any) -> list[Any]:

@@ -6,7 +6,12 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import autodiff
-from tests.passes.decompose.checks import assert_compiles_like_eager, kinds, leaf
+from tests.passes.decompose.checks import (
+    assert_compiles_like_eager,
+    fake_cuda_autocast,
+    kinds,
+    leaf,
+)
 
 NETWORKS = {
     "lstm": lambda: nn.LSTM(2, 3, num_layers=2, bidirectional=True, proj_size=2),
@@ -60,6 +65,36 @@ def test_autocast_casts_the_weights_into_one_buffer():
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0.05)
 
 
+LOWERED = {
+    "lstm cell": lambda: nn.LSTMCell(2, 3, bias=False),
+    "gru cell": lambda: nn.GRUCell(2, 3, bias=False),
+    "rnn cell": lambda: nn.RNNCell(2, 3, bias=False),
+    "lstm": lambda: nn.LSTM(2, 3, num_layers=2, bias=False),
+    "projected lstm": lambda: nn.LSTM(2, 3, proj_size=2, bias=False),
+    "gru": lambda: nn.GRU(2, 3, bidirectional=True, bias=False),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", LOWERED)
+def test_cpu_autocast_lowers_the_products_and_not_the_state(name, dtype, monkeypatch):
+    """With no bias to round differently, the results are eager's to far better than bfloat16."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    network, x = LOWERED[name](), torch.randn(4, 2).to(dtype)
+    with torch.autocast("cpu"):
+        ours, theirs = autodiff.jit(network, strict=True)(x), network(x)
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_cpu_autocast_lowers_the_whole_of_an_lstm_that_onednn_would_run():
+    network, x = nn.LSTM(2, 3), torch.randn(4, 5, 2)
+    with torch.autocast("cpu"):
+        ours = autodiff.jit(network, strict=True)(x)
+    assert {part.dtype for part in (ours[0], *ours[1])} == {torch.bfloat16}
+    torch.testing.assert_close(ours, network(x), rtol=0.03, atol=0.02, check_dtype=False)
+
+
 def test_weights_of_mixed_dtypes_are_an_error():
     network = nn.GRU(2, 3)
     network.weight_hh_l0 = nn.Parameter(network.weight_hh_l0.double())
@@ -67,13 +102,32 @@ def test_weights_of_mixed_dtypes_are_an_error():
         autodiff.jit(network, strict=True)(torch.randn(3, 4, 2))
 
 
+def fake_cuda_lstm(**options):
+    network = nn.LSTM(2, 3, 2, device="meta", **options)
+    for name, weight in list(network.named_parameters()):
+        setattr(network, name, nn.Parameter(torch.empty(weight.shape, device="cuda")))
+    return network
+
+
+@pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("proj_size", [0, 2])
+def test_cuda_autocast_casts_one_buffer_and_gives_float32_gradients(bias, proj_size):
+    with fake_cuda_autocast():
+        network = fake_cuda_lstm(bias=bias, proj_size=proj_size)
+        x = torch.empty(4, 5, 2, device="cuda")
+        graph, gradient = autodiff.trace(network, x), autodiff.jit(network).gradient_for(x)
+    casts = [node.output.sizes for node in graph.nodes if node.kind == "aten::to"]
+    assert (sum(weight.numel() for weight in network.parameters()),) in casts
+    assert {output.dtype for output in graph.outputs} == {torch.float16}
+    assert [g.dtype for g in gradient.df.outputs] == [torch.float32] * len(network._flat_weights)
+
+
 @pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
 @pytest.mark.parametrize("directions", [1, 2])
 def test_shapes_on_fake_cuda_tensors(directions):
     with FakeTensorMode():
-        network = nn.LSTM(2, 3, 2, proj_size=2, bidirectional=directions == 2, device="meta")
-        for name, weight in list(network.named_parameters()):
-            setattr(network, name, nn.Parameter(torch.empty(weight.shape, device="cuda")))
+        network = fake_cuda_lstm(proj_size=2, bidirectional=directions == 2)
         gradient = autodiff.jit(network, strict=True).gradient_for(
             torch.empty(4, 5, 2, device="cuda")
         )
@@ -116,3 +170,20 @@ def test_the_fused_cell_and_its_backward(used):
 def test_the_fused_cell_checks_sizes():
     with pytest.raises(RuntimeError, match="gates"):
         autodiff.trace(fused_cell, leaf(5, 12), leaf(5, 8), leaf(5, 3), leaf(12))
+
+
+def test_the_fused_cell_checks_devices():
+    with FakeTensorMode():
+        gates, bias = torch.empty(5, 12, device="cuda"), torch.empty(12, device="cuda")
+        with pytest.raises(RuntimeError, match="device"):
+            autodiff.trace(fused_cell, gates, gates, torch.empty(5, 3), bias)
+
+
+def test_the_backward_of_the_fused_cell_checks_sizes():
+    def backward(grad, cell, workspace):
+        return torch.ops.aten._thnn_fused_lstm_cell_backward(
+            grad, None, cell, cell, workspace, True
+        )
+
+    with pytest.raises(RuntimeError, match="workspace"):
+        autodiff.trace(backward, leaf(5, 3), leaf(5, 3), leaf(5, 9))
