@@ -16,12 +16,16 @@ from attrs import Factory, define
 
 from autodiff.ir.graph import constant_key
 from autodiff.ir.ordering import operands_first
-from autodiff.ir.sizes import Size, Symbol, symbols_of, terms_of
+from autodiff.ir.sizes import Size, Symbol, proves_nonnegative, symbols_of, terms_of
 
 
 def common_factor(size: Size) -> int:
     """The largest number that divides the size whatever its symbols are."""
     return math.gcd(*terms_of(size).values())
+
+
+def proves_within(index: Size, high: Size) -> bool:
+    return proves_nonnegative(index) and proves_nonnegative(high - index)
 
 
 class Axis(Symbol):
@@ -46,11 +50,19 @@ class Computed(Symbol):
 
 @define(eq=False)
 class Buffer:
+    """Memory for one tensor: a temporary, or an input or output of the program."""
+
     dtype: torch.dtype
     length: Size  # In elements. Unused for a program's inputs and outputs.
 
+    @property
+    def nbytes(self) -> Size:
+        return self.length * self.dtype.itemsize
+
 
 class Access(NamedTuple):
+    """One element. `offset` counts elements from the buffer's start."""
+
     buffer: Buffer
     offset: Size
 
@@ -84,9 +96,9 @@ class Scalar:
     @property
     def size(self) -> Size:
         """The size expression that this evaluates, if any."""
-        return (
-            self.payload.offset if self.op == "load" else self.payload if self.op == "size" else 0
-        )
+        if self.op == "load":
+            return self.payload.offset
+        return self.payload if self.op == "size" else 0
 
 
 _scalars: weakref.WeakValueDictionary[Any, Scalar] = weakref.WeakValueDictionary()
@@ -119,6 +131,7 @@ def cast(value: Scalar, dtype: torch.dtype) -> Scalar:
 
 
 def computed_in(size: Size) -> list[Computed]:
+    """The indices in `size` that come from data, oldest first."""
     found = (symbol for symbol in symbols_of(size) if isinstance(symbol, Computed))
     return sorted(found, key=lambda symbol: symbol.order)
 
@@ -137,6 +150,11 @@ def in_order(roots: Iterable[Scalar], into_indices: bool = True) -> list[Scalar]
         return [index.value for index in reversed(computed_in(item.size))]
 
     return operands_first(list(roots), operands)
+
+
+def index_values(sizes: Iterable[Size]) -> list[Scalar]:
+    """The scalars that compute the data-dependent indices in these sizes."""
+    return [index.value for size in sizes for index in computed_in(size)]
 
 
 def loads_in(roots: Iterable[Scalar]) -> list[Access]:
@@ -176,7 +194,8 @@ class Nest:
 
     @property
     def roots(self) -> list[Scalar]:
-        indices = [i.value for store in self.stores for i in computed_in(store.target.offset)]
+        """The scalars that each point needs."""
+        indices = index_values(store.target.offset for store in self.stores)
         return [*(s.value for s in self.stores), *(c.holds for c in self.checks), *indices]
 
     def scatters(self, store: Store) -> bool:
@@ -200,6 +219,10 @@ class Product:
     left: Access
     right: Access
     result: Access
+
+    @property
+    def axes(self) -> tuple[Axis, Axis, Axis, Axis]:
+        return self.batch, self.row, self.column, self.inner
 
 
 @define(eq=False)
@@ -234,6 +257,7 @@ class Program:
 
 
 def bodies(statement: Any) -> list[list[Any]]:
+    """The lists of statements inside this one. A back end may put steps of its own in them."""
     if isinstance(statement, Repeat):
         return [statement.prologue, statement.body]
     return [statement.then, statement.otherwise] if isinstance(statement, Branch) else []
@@ -252,7 +276,7 @@ def own_reads(statement: Statement) -> list[Access]:
         return loads_in(statement.roots) + [s.target for s in statement.stores if s.accumulates]
     if isinstance(statement, Product):
         accesses = statement.left, statement.right, statement.result
-        indices = [index.value for access in accesses for index in computed_in(access.offset)]
+        indices = index_values(access.offset for access in accesses)
         return [statement.left, statement.right, *loads_in(indices)]
     tests = [statement.condition, statement.trips if isinstance(statement, Repeat) else None]
     return loads_in(test for test in tests if test is not None)
@@ -279,6 +303,7 @@ class Footprint(NamedTuple):
         )
 
     def conflicts(self, other: Footprint) -> bool:
+        """Whether the order of the two matters."""
         return not (
             self.writes.isdisjoint(other.reads)
             and self.writes.isdisjoint(other.writes)
@@ -286,6 +311,7 @@ class Footprint(NamedTuple):
         )
 
     def touches(self, other: Footprint) -> bool:
+        """Whether the two share any buffer."""
         return self.conflicts(other) or not self.reads.isdisjoint(other.reads)
 
     def add(self, other: Footprint) -> None:

@@ -22,12 +22,14 @@ from autodiff.kernels.description import (
     constant,
     from_size,
     load,
+    proves_within,
     scalar,
 )
 
 Index = tuple[Size, ...]
 HALVES = (torch.float16, torch.bfloat16)
 _COMPARISONS = (ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge)
+_SIZE_ARITHMETIC = (ops.add, ops.sub, ops.mul, ops.neg, ops.floor_divide, ops.remainder)
 _LONG = torch.int64
 
 
@@ -47,6 +49,9 @@ class Elements:
             value = self.same[value]
         return value
 
+    def place_of(self, value: Value) -> Strided:
+        return self.stored[self.resolve(value)]
+
     def at(self, value: Value, index: Index) -> Scalar:
         value = self.resolve(value)
         if value in self.stored:
@@ -62,8 +67,12 @@ class Elements:
         self._known.clear()
 
     def broadcast(self, value: Value, index: Index) -> Scalar:
+        """The element at an index into a shape that `value` is broadcast to."""
+        return self.at(value, self._unbroadcast(value, index))
+
+    def _unbroadcast(self, value: Value, index: Index) -> Index:
         aligned = zip(value.sizes, index[len(index) - value.rank :], strict=True)
-        return self.at(value, tuple(0 if self.is_one(size) else i for size, i in aligned))
+        return tuple(0 if self.is_one(size) else i for size, i in aligned)
 
     def is_one(self, size: Size) -> bool:
         return self.sizes.proves_equal(size, 1)
@@ -71,16 +80,15 @@ class Elements:
     def position(self, value: Value, high: Size) -> Size:
         """A run-time `int` as an index in `[0, high]`."""
         size = self._as_size(value)
-        if size is not None and proves_nonnegative(size) and proves_nonnegative(high - size):
+        # A constant was checked by its reader's shape rule.
+        if size is not None and (value.is_constant or proves_within(size, high)):
             return size
-        if size is not None and value.is_constant:
-            return size  # Its shape rule checked it.
         return self.clamp(self.at(value, ()), high)
 
     def clamp(self, index: Scalar, high: Size) -> Size:
-        if index.op == "size" and proves_nonnegative(index.payload):
-            if proves_nonnegative(high - index.payload):
-                return index.payload
+        """`index` as a size in `[0, high]`."""
+        if index.op == "size" and proves_within(index.payload, high):
+            return index.payload
         if (index, high) not in self._clamped:
             below = scalar("minimum", _LONG, index, from_size(high))
             self._clamped[index, high] = Computed(
@@ -89,6 +97,7 @@ class Elements:
         return self._clamped[index, high].size
 
     def _as_size(self, value: Value) -> Size | None:
+        """The number as an expression in sizes and loop indices, if it is one."""
         value = self.resolve(value)
         if value in self.numbers:
             return self.numbers[value]
@@ -96,7 +105,7 @@ class Elements:
             return value.literal if type(value.literal) in (int, Expr) else None
         if value.node is None or value in self.stored or value.type != ScalarType(_LONG):
             return value.type.size if isinstance(value.type, ScalarType) else None
-        if value.op not in (ops.add, ops.sub, ops.mul, ops.neg, ops.floor_divide, ops.remainder):
+        if value.op not in _SIZE_ARITHMETIC:
             return None
         operands: list[Any] = [self._as_size(operand) for operand in value.node.inputs]
         if any(operand is None for operand in operands):
@@ -124,7 +133,7 @@ class Elements:
             )
         node = value.node
         assert node is not None, "a block's parameters are stored"
-        source = self.viewed(value, index)
+        source = self._viewed(value, index)
         if source is not None:
             return self.at(node.inputs[0], source)
         if node.op is ops.gather:
@@ -142,7 +151,7 @@ class Elements:
             return _uniform(_mix(self.at(node.inputs[0], ()), from_size(counter)), value.dtype)
         return self._pointwise(node, index)
 
-    def viewed(self, view: Value, index: Index) -> Index | None:
+    def _viewed(self, view: Value, index: Index) -> Index | None:
         """The index into a view's first input; None if `view` is not a view."""
         node = view.node
         assert node is not None
@@ -150,8 +159,7 @@ class Elements:
         if node.op is ops.reshape:
             return self._reshaped(index, view.sizes, base.sizes)
         if node.op is ops.expand:
-            kept = zip(base.sizes, index[len(index) - base.rank :], strict=True)
-            return tuple(0 if self.is_one(size) else i for size, i in kept)
+            return self._unbroadcast(base, index)
         if node.op is ops.permute:
             return tuple(index[args[0].literal.index(dim)] for dim in range(base.rank))
         if node.op is ops.flip:
@@ -179,6 +187,7 @@ class Elements:
         return *index[:dim], start + index[dim] * step, *index[dim + 1 :]
 
     def gathered(self, table: Value, indices: Sequence[Value], index: Index) -> Index:
+        """The index into `table` of an element that `indices` pick from it."""
         picked = len(index) - (table.rank - len(indices))
         rows = (
             self.clamp(self.broadcast(positions, index[:picked]), size - 1)
@@ -223,6 +232,7 @@ class Elements:
             return scalar("where", dtype, condition, cast(x, dtype), cast(y, dtype))
         operands = node.inputs
         common = promote([x.type for x in operands]) if node.op in _COMPARISONS else dtype
+        # As in eager, a number beside a half-precision tensor is not rounded to it first.
         keeps_precision = common in HALVES and node.op in (ops.add, ops.sub, ops.mul, ops.div)
         args = [
             cast(
@@ -231,7 +241,7 @@ class Elements:
             )
             for operand in operands
         ]
-        if len(args) == 3:
+        if len(args) == 3:  # A sum or difference, whose second term is scaled.
             alpha = args.pop()
             if operands[2].literal != 1:
                 args[1] = scalar("mul", alpha.dtype, args[1], alpha)
@@ -244,6 +254,8 @@ def _flatten(index: Index, sizes: Index) -> Size:
 
 
 def _mix(key: Scalar, counter: Scalar) -> Scalar:
+    """64 random bits: the same as the interpreter draws."""
+
     def apply(op: str, x: Scalar, y: Scalar | int) -> Scalar:
         return scalar(op, _LONG, x, constant(y, _LONG) if isinstance(y, int) else y)
 

@@ -19,15 +19,15 @@ from autodiff.kernels.description import (
     Scalar,
     Statement,
     bodies,
-    computed_in,
     in_order,
+    index_values,
     loads_in,
     own_reads,
     scalar,
     walk,
 )
 
-_LOOK_BACK = 32
+_LOOK_BACK = 32  # Statements that a nest may move above.
 _MOST_OPS = 320  # A longer body spills registers and compiles slowly.
 _MOST_STORES = 24
 _SMALL = 4096  # Points, below which sharing the loop is reason enough to merge.
@@ -69,31 +69,42 @@ def _absorb(first: Nest, second: Nest) -> bool:
     stores = [*first.stores, *second.stores]
     if len(stores) > _MOST_STORES or any(first.scatters(store) for store in stores):
         return False
+    earlier, later = in_order(first.roots), in_order(second.roots, into_indices=False)
+    if len(earlier) + len(later) > _MOST_OPS:
+        return False
+    if _reads_other_points(first, second, later) or _disturbs(first, second, earlier):
+        return False
+    forwarded = _forward(later, _plain_values(first))
+    first.stores += [evolve(store, value=forwarded[store.value]) for store in second.stores]
+    first.checks += [Check(forwarded[holds], message) for holds, message in second.checks]
+    return True
+
+
+def _plain_values(nest: Nest) -> dict[Access, Scalar]:
+    """What is final as soon as its own point has run."""
+    return {store.target: store.value for store in nest.stores if not store.combine}
+
+
+def _reads_other_points(first: Nest, second: Nest, later: list[Scalar]) -> bool:
+    """Whether `second`, with the scalars `later`, reads a result that cannot be forwarded."""
+    plain = _plain_values(first)
+    waiting = [item.payload for item in later if item.op == "load" and item.payload not in plain]
+    sizes = [*(item.size for item in later), *(store.target.offset for store in second.stores)]
+    waiting += loads_in(index_values(sizes))
     written = {store.target.buffer for store in first.stores}
-    plain = {store.target: store.value for store in first.stores if not store.combine}
-    direct = in_order(second.roots, into_indices=False)
-    if any(
-        s.op == "load" and s.payload.buffer in written and s.payload not in plain for s in direct
-    ):
-        return False
-    indices = [index.value for item in direct for index in computed_in(item.size)]
-    indices += [i.value for store in second.stores for i in computed_in(store.target.offset)]
-    if any(access.buffer in written for access in loads_in(indices)):
-        return False
-    earlier = in_order(first.roots)
-    if len(earlier) + len(direct) > _MOST_OPS:
-        return False
+    return any(access.buffer in written for access in waiting)
+
+
+def _disturbs(first: Nest, second: Nest, earlier: list[Scalar]) -> bool:
+    """Whether `second` writes what other points of `first`, with the scalars `earlier`, use."""
     read = [item.payload for item in earlier if item.op == "load"]
     for store in second.stores:
         buffer = store.target.buffer
         if any(s.target.buffer is buffer and s.writer is not store.writer for s in first.stores):
-            return False
+            return True
         if any(a.buffer is buffer and (a != store.target or store.combine) for a in read):
-            return False
-    forwarded = _forward(direct, plain)
-    first.stores += [evolve(store, value=forwarded[store.value]) for store in second.stores]
-    first.checks += [Check(forwarded[holds], message) for holds, message in second.checks]
-    return True
+            return True
+    return False
 
 
 def _forward(ordered: Iterable[Scalar], values: dict[Access, Scalar]) -> dict[Scalar, Scalar]:

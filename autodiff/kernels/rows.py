@@ -14,7 +14,6 @@ from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import (
     Size,
     from_terms,
-    proves_nonnegative,
     split_linear,
     terms_of,
 )
@@ -29,9 +28,13 @@ from autodiff.kernels.description import (
     free_symbols,
     own_reads,
     own_writes,
+    proves_within,
     walk,
 )
 from autodiff.kernels.work import work
+
+_DIVISORS_TRIED = 3
+_REPEATED_SHARE = 4  # At most one part in so many of a loop's work is done again by every tile.
 
 
 class Slab(NamedTuple):
@@ -42,6 +45,7 @@ class Slab(NamedTuple):
 
 
 def slab_of(access: Access, axis: Axis) -> Slab | None:
+    """None unless each index of `axis` is proved to have elements of its own."""
     step, rest = split_linear(access.offset, axis)
     if step == 0 or axis in free_symbols(rest) or axis in free_symbols(step):
         return None
@@ -56,10 +60,10 @@ def slab_of(access: Access, axis: Axis) -> Slab | None:
         elif not _is_multiple(term, span):
             within[monomial] = coefficient
     inner = from_terms(within)
-    if not (proves_nonnegative(inner) and proves_nonnegative(step - 1 - inner)):
+    if not proves_within(inner, step - 1):
         # A span with several terms divides only their sum.
         inner = rest % span if len(terms_of(span)) > 1 else inner
-        if not (proves_nonnegative(inner) and proves_nonnegative(step - 1 - inner)):
+        if not proves_within(inner, step - 1):
             return None
     return Slab(span, inner == rest)
 
@@ -73,19 +77,17 @@ def _is_multiple(size: Size, unit: Size) -> bool:
 
 
 def row_axes(statement: Statement) -> list[Axis]:
+    """The axes that the statement could be cut along, the most promising first."""
     if isinstance(statement, Product):
         return [a for a in (statement.batch, statement.row, statement.column) if a.extent != 1]
-    if isinstance(statement, Nest):
-        targets = [store.target.offset for store in statement.stores]
-        return sorted(
-            statement.axes,
-            key=lambda axis: (
-                -max((_step(offset, axis) for offset in targets), default=0)
-                if not any(store.combine for store in statement.stores)
-                else 0
-            ),
-        )
-    return []
+    if not isinstance(statement, Nest):
+        return []
+    if any(store.combine for store in statement.stores):
+        return list(statement.axes)
+    targets = [store.target.offset for store in statement.stores]
+    return sorted(
+        statement.axes, key=lambda axis: -max((_step(at, axis) for at in targets), default=0)
+    )
 
 
 def _step(offset: Size, axis: Axis) -> int:
@@ -102,9 +104,9 @@ class RowSplit:
     def __init__(self, rows: Size) -> None:
         self.rows = rows
         self.axes: dict[Statement, Axis | None] = {}
-        self.slabs: dict[Buffer, set[Slab | None]] = {}
-        self.split: set[Buffer] = set()
-        self.repeated: set[Buffer] = set()
+        self.slabs: dict[Buffer, set[Slab | None]] = {}  # Of every access so far.
+        self.split: set[Buffer] = set()  # Each tile writes its own share of these,
+        self.repeated: set[Buffer] = set()  # and all of these.
         self.totals: set[Buffer] = set()
 
     def copy(self) -> RowSplit:
@@ -121,15 +123,7 @@ class RowSplit:
         if rows is None or (in_loop and rows != self.rows):
             return False
         writes = own_writes(statement)
-        totals = set()
-        if isinstance(statement, Nest) and axis is not None and not in_loop:
-            totals = {
-                store.target.buffer
-                for store in statement.stores
-                if store.combine
-                and not store.accumulates
-                and axis not in free_symbols(store.target.offset)
-            }
+        totals = set() if axis is None or in_loop else _totals_across(statement, axis)
         found: dict[Buffer, set[Slab | None]] = {}
         for access in (*own_reads(statement), *writes):
             slab = None if axis is None else slab_of(access, axis)
@@ -157,7 +151,17 @@ class RowSplit:
         return None
 
 
+def _totals_across(statement: Statement, axis: Axis) -> set[Buffer]:
+    stores = statement.stores if isinstance(statement, Nest) else []
+    return {
+        store.target.buffer
+        for store in stores
+        if store.combine and not store.accumulates and axis not in free_symbols(store.target.offset)
+    }
+
+
 def _common_rows(rows: Size, extent: Size) -> Size | None:
+    """The smaller of the two, if it is proved to divide the other."""
     if isinstance(rows, int) and isinstance(extent, int):
         return math.gcd(rows, extent) if 0 in (rows % extent, extent % rows) else None
     if rows == extent:
@@ -178,11 +182,11 @@ def loop_splits(loop: Repeat) -> Iterator[RowSplit]:
     extents = {axis.extent for leaf in leaves for axis in row_axes(leaf)}
     for axis in row_axes(heaviest):
         divisors = [rows for rows in extents if _common_rows(rows, axis.extent) == rows]
-        for rows in sorted(divisors, key=estimate, reverse=True)[:3]:
+        for rows in sorted(divisors, key=estimate, reverse=True)[:_DIVISORS_TRIED]:
             split = RowSplit(rows)
             if split.add(heaviest, axis, in_loop=True) and _spread(split, statements):
                 repeated = sum(work(leaf) for leaf in inner if split.axes[leaf] is None)
-                if repeated * 4 <= sum(map(work, inner)):
+                if repeated * _REPEATED_SHARE <= sum(map(work, inner)):
                     yield split
                     break
 

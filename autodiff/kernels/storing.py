@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from autodiff.ir import ops
 from autodiff.ir.facts import SizeFacts
 from autodiff.ir.graph import Value
-from autodiff.ir.ops.registry import COSTLY, POINTWISE, VIEW
+from autodiff.ir.ops.registry import COSTLY, POINTWISE, VIEW, Op
 from autodiff.ir.sizes import Size, contiguous_strides, product, split_linear
 from autodiff.kernels.description import (
     Access,
@@ -17,13 +18,22 @@ from autodiff.kernels.description import (
     Statement,
     Store,
     Strided,
+    constant,
     free_symbols,
     in_order,
 )
 from autodiff.kernels.elements import Elements, Index
 
 _CHEAP = 2  # A value of at most this many instructions is computed again, never stored.
+_COSTLY = 8  # Instructions for a division or a function such as `exp`.
 _DEEPEST = 48  # Keeps the recursion in `Elements` shallow.
+
+
+class _Weight(NamedTuple):
+    """What it takes to compute a value's element from stored ones."""
+
+    instructions: int
+    depth: int
 
 
 class Storage:
@@ -33,8 +43,9 @@ class Storage:
         self.elements = Elements(sizes)
         self.statements: list[Statement] = []
         self.homes: dict[Value, Strided] = {}
+        self.loop_depth = 0
         self._axes: dict[tuple[int, Size], Axis] = {}
-        self._weights: dict[Value, tuple[int, int]] = {}
+        self._weights: dict[Value, _Weight] = {}
 
     def domain(self, sizes: Sequence[Size]) -> tuple[tuple[Axis, ...], Index]:
         """Axes and an index for a shape. Like shapes share axes, so their nests can merge."""
@@ -80,6 +91,7 @@ class Storage:
         self.homes.setdefault(value, place)
 
     def _reshaped_strides(self, place: Strided, view: Value, base: Value) -> Index | None:
+        """The strides that put `base` where its reshaped `view` is, if any do."""
         strides: list[Size] = []
         for new, old in self.elements.matching_runs(view.sizes, base.sizes):
             dims = zip(view.sizes[new], place.strides[new], strict=True)
@@ -92,6 +104,7 @@ class Storage:
         return tuple(strides)
 
     def write(self, sizes: Sequence[Size], store_at: Callable[[Index], Store]) -> None:
+        """Emit a nest over a shape, with the store that `store_at` gives for its index."""
         if 0 in sizes:
             return
         axes, index = self.domain(sizes)
@@ -106,7 +119,12 @@ class Storage:
             lambda i: Store(place.at(i), self.elements.at(value, i), writer=writer or object()),
         )
 
+    def fill(self, value: Value, place: Strided, number: int) -> None:
+        filler = constant(number, value.dtype)
+        self.write(value.sizes, lambda index: Store(place.at(index), filler, writer=object()))
+
     def keep(self, value: Value, place: Strided) -> Strided:
+        """Note that `value` has been written to `place`, and is read from there."""
         self.elements.stored[self.elements.resolve(value)] = place
         self.elements.forget()
         return place
@@ -120,12 +138,13 @@ class Storage:
         """Where `value` already is, if it is a plain view of memory."""
         axes, index = self.domain(value.sizes)
         element = self.elements.at(value, index)
-        return as_strided(element.payload, axes, index) if element.op == "load" else None
+        return _as_strided(element.payload, axes, index) if element.op == "load" else None
 
     def reads_in_strides(self, value: Value) -> bool:
+        """Whether computing `value` walks through memory in even steps, with no division."""
         axes, index = self.domain(value.sizes)
-        loads = (s for s in in_order([self.elements.at(value, index)], False) if s.op == "load")
-        return all(as_strided(item.payload, axes, index) for item in loads)
+        items = in_order([self.elements.at(value, index)], into_indices=False)
+        return all(_as_strided(item.payload, axes, index) for item in items if item.op == "load")
 
     def deserves_storing(self, value: Value) -> bool:
         """Whether to store a pointwise value, instead of computing it at each use."""
@@ -137,18 +156,25 @@ class Storage:
             for x in operands
             if x in self._weights and x not in self.elements.stored
         ]
-        own = 0 if VIEW in node.op.traits or node.op in (ops.full, ops.clone) else 1
-        own = 8 if COSTLY in node.op.traits or node.op in (ops.div, ops.sqrt, ops.rsqrt) else own
-        cost = own + sum(cost for cost, _ in weights)
-        depth = 1 + max((depth for _, depth in weights), default=0)
-        self._weights[value] = cost, depth
+        own = _own_instructions(node.op)
+        cost = own + sum(weight.instructions for weight in weights)
+        depth = 1 + max((weight.depth for weight in weights), default=0)
+        self._weights[value] = _Weight(cost, depth)
         if depth > _DEEPEST:
             return True
+        # A stored index could no longer be proved to be in range.
         is_index = not value.rank and not value.dtype.is_floating_point and cost < _DEEPEST
         return own > 0 and cost > _CHEAP and not is_index and _times_read(value) > 1
 
 
-def as_strided(access: Access, axes: Sequence[Axis], index: Index) -> Strided | None:
+def _own_instructions(op: Op) -> int:
+    if COSTLY in op.traits or op in (ops.div, ops.sqrt, ops.rsqrt):
+        return _COSTLY
+    return 0 if VIEW in op.traits or op in (ops.full, ops.clone) else 1
+
+
+def _as_strided(access: Access, axes: Sequence[Axis], index: Index) -> Strided | None:
+    """The tensor whose element at `index` is `access`, if the address is linear in the axes."""
     offset, steps = access.offset, {}
     for axis in axes:
         steps[axis.size], offset = split_linear(offset, axis)

@@ -29,10 +29,7 @@ def work(statement: Statement) -> int:
         points = estimate(product(axis.extent for axis in statement.axes))
         return (points // _LANES + 1) * (instructions(statement) // _PER_CYCLE + 1)
     if isinstance(statement, Product):
-        batch, rows, columns, inner = (
-            estimate(axis.extent)
-            for axis in (statement.batch, statement.row, statement.column, statement.inner)
-        )
+        batch, rows, columns, inner = (estimate(axis.extent) for axis in statement.axes)
         multiply_adds = batch * (rows + _PACKING_ROWS) * max(columns, _LANES) * inner
         return multiply_adds // (_LANES * _PER_CYCLE)
     inside = [sum(map(work, body)) for body in bodies(statement)]

@@ -17,12 +17,12 @@ from autodiff.ir.errors import RunError
 from autodiff.ir.graph import Graph
 from autodiff.ir.sizes import Symbol, substitute
 from autodiff.ir.types import ScalarType, TensorType
+from autodiff.kernels.cpu import slots
 from autodiff.kernels.cpu import target as targets
-from autodiff.kernels.cpu import threads
-from autodiff.kernels.cpu.accumulators import THREAD_COUNT
 from autodiff.kernels.cpu.emit_program import EMPTY, ENTRY, NUMBER, TENSOR, EmittedProgram
 from autodiff.kernels.cpu.linker import Loaded
 from autodiff.kernels.cpu.outline import outline
+from autodiff.kernels.cpu.threads import THREAD_COUNT
 from autodiff.kernels.description import Axis, Buffer, Program
 from autodiff.runtime import buffers
 from autodiff.runtime.layouts import Order
@@ -193,9 +193,10 @@ def _table(
 
 def _report(status: int, arena: buffers.Arena, variant: Variant) -> None:
     """Raise what stopped the call. It returns if only the interpreter can run these inputs."""
-    slots = (ctypes.c_void_p * threads.RESERVED_SLOTS).from_address(arena.address)
-    if slots[threads.EXCEPTION]:
-        ctypes.pythonapi.PyErr_Restore(*map(ctypes.c_void_p, slots[threads.EXCEPTION :]))
+    cells = (ctypes.c_void_p * slots.RESERVED_SLOTS).from_address(arena.address)
+    exception = [ctypes.c_void_p(cells[at]) for at in slots.EXCEPTION]
+    if exception[0]:
+        ctypes.pythonapi.PyErr_Restore(*exception)
     for item, slot in variant.program.slot_of.items():
         if slot == status:
             raise RunError(item)

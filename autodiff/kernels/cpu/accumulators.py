@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from attrs import evolve
 
-from autodiff.ir.estimates import estimate
-from autodiff.ir.sizes import Symbol, contiguous_strides, product
+from autodiff.ir.sizes import contiguous_strides, product
 from autodiff.kernels.cpu.loop_order import Sweep, folds
+from autodiff.kernels.cpu.threads import THREAD, THREAD_COUNT
 from autodiff.kernels.description import Access, Axis, Buffer, Nest, Store, cast, constant, load
 from autodiff.kernels.elements import HALVES
 
-THREAD_COUNT = Symbol("threads", 1, hint=2)
-THREAD = Symbol("thread", 0, THREAD_COUNT.size - 1)
 _EACH_THREAD = Axis("thread", THREAD_COUNT.size)
 _LONG_SUM = 64  # Terms in a row, above which float32 is summed in float64.
 _LINE = 16  # Elements between two threads' sums, so that they share no cache line.
@@ -31,6 +29,7 @@ class Brackets(NamedTuple):
 
 
 def identity(combine: str, dtype: torch.dtype) -> Any:
+    """What a reduction starts from."""
     if combine in ("add", "mul"):
         return int(combine == "mul")
     if dtype == torch.bool:
@@ -50,7 +49,8 @@ def place_accumulators(sweep: Sweep, tiled: Axis | None, repeated: bool) -> Brac
         across_tiles = any(level.axes[0] is tiled for level in folded)
         dtype = _summing_dtype(store, sweep)
         value = cast(store.value, dtype)
-        if len(folded) == len(sweep.levels) - sweep.folded_from(store) and not across_tiles:
+        folds_innermost = len(folded) == len(sweep.levels) - sweep.folded_from(store)
+        if folds_innermost and not across_tiles:  # A register will do.
             sweep.stores[at] = evolve(store, value=value)
             continue
         kept = tuple(axis for level in sweep.levels if level not in folded for axis in level.axes)
@@ -82,7 +82,7 @@ def _summing_dtype(store: Store, sweep: Sweep) -> torch.dtype:
     terms = product(level.extent for level in sweep.levels if folds(store, level))
     if sweep.vector is not None and folds(store, sweep.levels[sweep.vector]):
         terms = terms // sweep.lanes
-    long = not isinstance(terms, int) or estimate(terms) > _LONG_SUM
+    long = not isinstance(terms, int) or terms > _LONG_SUM
     return torch.float64 if dtype == torch.float32 and store.combine == "add" and long else dtype
 
 

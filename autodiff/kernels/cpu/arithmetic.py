@@ -28,6 +28,8 @@ _STORED = {
     torch.uint8: "i8",
     torch.bool: "i8",
 }
+_WORKING = {**_STORED, **dict.fromkeys(HALVES, "float"), torch.uint8: "i16", torch.bool: "i1"}
+_BFLOAT16_NAN = 0x7FC0
 
 
 def stored_kind(dtype: torch.dtype, lanes: int = 1) -> Kind:
@@ -36,13 +38,7 @@ def stored_kind(dtype: torch.dtype, lanes: int = 1) -> Kind:
 
 def working_kind(dtype: torch.dtype, lanes: int = 1) -> Kind:
     """Halves work as float32 and bytes as i16, each brought back into range after every op."""
-    special = {
-        torch.bool: "i1",
-        torch.uint8: "i16",
-        torch.float16: "float",
-        torch.bfloat16: "float",
-    }
-    return Kind(special.get(dtype) or _STORED[dtype], lanes)
+    return Kind(_WORKING[dtype], lanes)
 
 
 def from_stored(x: Reg, dtype: torch.dtype) -> Reg:
@@ -59,7 +55,7 @@ def to_stored(x: Reg, dtype: torch.dtype) -> Reg:
     if dtype == torch.bfloat16:
         bits = x.convert("bitcast", "i32")
         nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return x.ne(x).select(0x7FC0, nearest_even).convert("trunc", "i16")
+        return x.ne(x).select(_BFLOAT16_NAN, nearest_even).convert("trunc", "i16")
     if dtype == torch.float16:
         return x.convert("fptrunc", "half")
     if dtype == torch.uint8:
@@ -110,6 +106,7 @@ def _extreme(larger: bool) -> Callable[[Reg, Reg], Reg]:
 
 
 def _ordered(compare: Callable[[Reg, Reg], Reg]) -> Callable[[Reg, Reg], Reg]:
+    """As a signed bit, True would be less than False."""
     return lambda *pair: compare(
         *(x.convert("zext", "i8") if x.kind.bits == 1 else x for x in pair)
     )
@@ -166,9 +163,9 @@ def _sign(x: Reg) -> Reg:
 
 
 def _abs(x: Reg) -> Reg:
-    return (
-        x.intrinsic("fabs") if x.kind.is_float else x if x.kind.bits == 1 else (x < 0).select(-x, x)
-    )
+    if x.kind.is_float:
+        return x.intrinsic("fabs")
+    return x if x.kind.bits == 1 else (x < 0).select(-x, x)
 
 
 OPERATIONS: dict[str, Callable[..., Reg]] = {

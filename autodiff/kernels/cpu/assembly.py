@@ -31,9 +31,8 @@ class Kind(NamedTuple):
     @property
     def suffix(self) -> str:
         """The type as it appears in an intrinsic's name."""
-        return (f"v{self.lanes}" if self.lanes > 1 else "") + _SUFFIXES.get(
-            self.element, self.element
-        )
+        element = _SUFFIXES.get(self.element, self.element)
+        return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
     def of(self, element: str) -> Kind:
         return Kind(element, self.lanes)
@@ -170,7 +169,7 @@ class Module:
 
 
 class Code:
-    """The body of one function."""
+    """The body of one function. `entry` holds the instructions that come before `lines`."""
 
     def __init__(self, module: Module, parameters: Sequence[Kind]) -> None:
         self.module = module

@@ -8,17 +8,19 @@ temporaries lie after them, at offsets in the table, so one function serves all 
 from __future__ import annotations
 
 import hashlib
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 from autodiff.ir.sizes import Size, Symbol
-from autodiff.kernels.cpu import threads
-from autodiff.kernels.cpu.accumulators import THREAD_COUNT
+from autodiff.kernels.cpu import slots, threads
 from autodiff.kernels.cpu.assembly import I64, PTR, VOID, Module, Reg, Variable
-from autodiff.kernels.cpu.emit_nest import Evaluator
-from autodiff.kernels.cpu.emit_task import Flow, TaskEmitter, private_bytes
+from autodiff.kernels.cpu.emit_flow import EXIT, Flow
+from autodiff.kernels.cpu.emit_task import TaskEmitter, private_bytes
+from autodiff.kernels.cpu.evaluator import Evaluator
 from autodiff.kernels.cpu.schedule import WORK_PER_THREAD, schedule
 from autodiff.kernels.cpu.target import Target
 from autodiff.kernels.cpu.tasks import Task
+from autodiff.kernels.cpu.threads import THREAD_COUNT
 from autodiff.kernels.description import Axis, Buffer, Footprint, Program, own_reads, walk
 
 ENTRY = "entry"
@@ -26,33 +28,38 @@ EMPTY, TENSOR, NUMBER = range(3)  # What the table holds for an input or an outp
 _STACK_BYTES = 512  # A temporary this small may live in registers.
 
 
+class Life(NamedTuple):
+    """A temporary's bytes, and the first and last of the program's steps that use it."""
+
+    size: Size
+    first: int
+    last: int
+
+
 class EmittedProgram(Flow):
-    """`slot_of` numbers the buffers, symbols and failure messages. `lives` gives each temporary's
-    bytes, and the first and last steps that use it."""
+    """`slot_of` numbers the buffers, symbols and failure messages. `passed` are the inputs and the
+    outputs, and `lives` has the other buffers."""
 
     def __init__(self, program: Program, target: Target, cores: int) -> None:
         self.module = Module(target.features)
         self.steps = schedule(program, target, cores)
-        self.slot_of: dict[Any, int] = {THREAD_COUNT: threads.THREADS}
-        self.slot_count = threads.RESERVED_SLOTS
-        self.lives: dict[Buffer, tuple[Size, int, int]] = {}
+        self.slot_of: dict[Any, int] = {THREAD_COUNT: slots.THREADS}
+        self.slot_count = slots.RESERVED_SLOTS
+        self.lives: dict[Buffer, Life] = {}
         self.passed = [*program.inputs, *program.outputs]
-        self._tasks_using: dict[Buffer, int] = {}
+        self._users = Counter(buffer for step in walk(self.steps) for buffer in _buffers_of(step))
+        self._passed = set(self.passed)
         self._step = 0
-        for step in walk(self.steps):
-            for buffer in _buffers_of(step):
-                self._tasks_using[buffer] = self._tasks_using.get(buffer, 0) + 1
         for buffer in self.passed:
             self.slot(buffer)
-            self._tasks_using[buffer] = 0
         with self.module.function(ENTRY, I64, [PTR, PTR, PTR]) as code:
             super().__init__(code, target, code.parameters[2], code.constant(I64, 0))
             for step in self.steps:
                 self.statements([step])
                 self._step += 1
-            code.jump("failed")
-            code.label("failed")
-            code.ret(threads.read_slot(self.slots, threads.STATUS))
+            self.begin_exit()
+            code.ret(slots.read_slot(self.slots, slots.STATUS))
+            # The first instructions are written last, when the slots have been counted.
             body, code.lines = code.lines, []
             self._fill_slots(*code.parameters[:2])
             code.lines += body
@@ -65,34 +72,34 @@ class EmittedProgram(Flow):
 
     def _fill_slots(self, addresses: Reg, table: Reg) -> None:
         """The table is the slots' values, then for each slot whether to add the arena's address."""
-        code, first = self.code, threads.RESERVED_SLOTS
+        code, first = self.code, slots.RESERVED_SLOTS
         arena = self.slots.convert("ptrtoint", "i64")
         with code.loop(0, self.slot_count) as at:
-            base = threads.read_slot(table, at + self.slot_count) * arena
-            threads.write_slot(self.slots, at, threads.read_slot(table, at) + base)
+            base = slots.read_slot(table, at + self.slot_count) * arena
+            slots.write_slot(self.slots, at, slots.read_slot(table, at) + base)
         missing = Variable(code.constant(I64, 0))
         with code.loop(0, len(self.passed)) as at:
-            given, role = threads.read_slot(addresses, at), threads.read_slot(table, at + first)
-            own = threads.slot_address(addresses, at).convert("ptrtoint", "i64")
-            threads.write_slot(self.slots, at + first, role.eq(NUMBER).select(own, given))
-            missing.set((role.eq(TENSOR) & given.eq(0)).select(threads.NO_STORAGE, missing.get()))
-        threads.write_slot(self.slots, threads.STATUS, missing.get())
-        self.leave_if(missing.get().ne(0), "failed")
+            given, role = slots.read_slot(addresses, at), slots.read_slot(table, at + first)
+            own = slots.slot_address(addresses, at).convert("ptrtoint", "i64")
+            slots.write_slot(self.slots, at + first, role.eq(NUMBER).select(own, given))
+            missing.set((role.eq(TENSOR) & given.eq(0)).select(slots.NO_STORAGE, missing.get()))
+        slots.write_slot(self.slots, slots.STATUS, missing.get())
+        self.leave_if(missing.get().ne(0), EXIT)
 
     def pointer(self, buffer: Buffer) -> Reg:
-        self._extend_life(buffer, buffer.length * buffer.dtype.itemsize)
-        return threads.read_slot(self.slots, self.slot(buffer), PTR)
+        self._extend_life(buffer, buffer.nbytes)
+        return slots.read_slot(self.slots, self.slot(buffer), PTR)
 
     def symbol(self, symbol: Symbol) -> Reg:
-        return threads.read_slot(self.slots, self.slot(symbol))
+        return slots.read_slot(self.slots, self.slot(symbol))
 
     def enter_step(self, index: Axis, value: Reg) -> None:
-        threads.write_slot(self.slots, self.slot(index), value)
+        slots.write_slot(self.slots, self.slot(index), value)
 
     def _extend_life(self, buffer: Buffer, size: Size) -> None:
-        if self._tasks_using.get(buffer) != 0:
-            first = self.lives[buffer][1] if buffer in self.lives else self._step
-            self.lives[buffer] = size, first, self._step
+        if buffer not in self._passed:
+            first = self.lives[buffer].first if buffer in self.lives else self._step
+            self.lives[buffer] = Life(size, first, self._step)
 
     def statements(self, body: list[Any]) -> None:
         for step in body:
@@ -104,12 +111,10 @@ class EmittedProgram(Flow):
     def _call(self, task: Task) -> None:
         function, used = self._define(task)
         for item in used:
-            if isinstance(item, Buffer):
-                shared = item.length * item.dtype.itemsize
-                own = item in task.private
-                self._extend_life(
-                    item, private_bytes(task, item) * THREAD_COUNT.size if own else shared
-                )
+            if item in task.private:
+                self._extend_life(item, private_bytes(task, item) * THREAD_COUNT.size)
+            elif isinstance(item, Buffer):
+                self._extend_life(item, item.nbytes)
         listed = ", ".join(f"i32 {self.slot(item)}" for item in used)
         name = f"slots{len(self.module.definitions)}"
         self.module.definitions[name] = f"@{name} = private constant [{len(used)} x i32] [{listed}]"
@@ -126,15 +131,16 @@ class EmittedProgram(Flow):
         job = self.slots, numbers, rows, zero.like(task.granule), zero.like(task.tile)
         threads.run_tiles(code, team, Reg(code, PTR, f"@{function}"), *job)
 
+    def _fits_on_stack(self, buffer: Buffer, task: Task) -> bool:
+        if buffer in self._passed or self._users[buffer] > 1:
+            return False
+        whole_copy_each = buffer in task.private and task.private[buffer] is None
+        small = isinstance(buffer.nbytes, int) and buffer.nbytes <= _STACK_BYTES
+        return small and (task.rows is None or whole_copy_each)
+
     def _define(self, task: Task) -> tuple[str, list[Any]]:
-        on_stack = {
-            buffer
-            for buffer in _buffers_of(task)
-            if self._tasks_using[buffer] == 1
-            and (task.rows is None or task.private.get(buffer, 0) is None)
-            and isinstance(buffer.length, int)
-            and buffer.length * buffer.dtype.itemsize <= _STACK_BYTES
-        }
+        """The task's function, named by its text so that equal ones are one, and what it uses."""
+        on_stack = {buffer for buffer in _buffers_of(task) if self._fits_on_stack(buffer, task)}
         with self.module.function("task", VOID, threads.TASK_PARAMETERS, "noinline") as code:
             emitter = TaskEmitter(code, self.target, task, on_stack)
             emitter.emit()

@@ -48,6 +48,7 @@ def call_routine(
 
 
 def routine_module(name: str, target: Target) -> Module | None:
+    """The shared routine of this name, if there is one."""
     if name not in _recipes:
         return None
     module = Module(target.features)
@@ -74,6 +75,6 @@ def process_function(name: str) -> int | None:
 
 @functools.cache
 def _engine() -> Any:
-    targets.machine(targets.current())
+    targets.machine(targets.current())  # It initialises LLVM.
     # JITLink keeps an object's code and constants together, as the small code model needs.
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,13 @@ from autodiff.kernels.work import instructions
 
 SHUFFLED_STEPS = (2, 3, 4)  # Strides that a wide masked access can serve.
 _IN_CACHE = 16 << 10  # Points that may be walked across the grain.
+_FEW_ROWS = 8  # Rows that may be walked side by side, however long they are.
+
+# For choosing the vector, in instructions.
+_LOOP_COST = 2
+_GATHER_COST, _SCATTER_COST = 2, 4  # For each lane.
+_MASKED_LOAD_COST, _MASKED_STORE_COST = 1, 3
+_FOLD_COST = 2  # Of halving a vector of sums.
 
 
 class Level(NamedTuple):
@@ -48,6 +56,7 @@ class Sweep(Nest):
 
 
 def folds(store: Store, level: Level) -> bool:
+    """Whether the store reduces over the level."""
     return store.combine is not None and level.axis not in free_symbols(store.target.offset)
 
 
@@ -59,76 +68,102 @@ def linear_step(size: Size, axis: Axis) -> Size | None:
 
 def plan_sweep(nest: Nest, target: Target, tiled: Axis | None = None, tile: int = 0) -> Sweep:
     """`tile` is how much of the `tiled` axis one call covers."""
-    items = in_order(nest.roots)
-    reads = [item.size for item in items if item.op == "load"]
-    writes = [store.target.offset for store in nest.stores]
-    addresses = [*reads, *writes, *(item.size for item in items if item.op == "size")]
-
-    steps = [[_likely_step(offset, axis) for axis in nest.axes] for offset in (*reads, *writes * 2)]
-
-    def coarseness(axis: Axis) -> int:
-        """How often this axis takes a longer step through an address than another does."""
-        at = nest.axes.index(axis)
-        pairs = ((row[at], other) for row in steps for other in row if row[at] and other)
-        return sum((own > other) - (own < other) for own, other in pairs)
-
-    levels: list[Level] = []
-    for axis in sorted(nest.axes, key=coarseness, reverse=True):
-        if levels and axis is not tiled and _adjacent(levels[-1].axis, axis, addresses):
-            levels[-1] = Level((*levels[-1].axes, axis))
-        else:
-            levels.append(Level((axis,)))
-
-    def length(level: Level) -> int:
-        whole = max(estimate(level.extent), 1)
-        if tiled is None or level.axes[0] is not tiled:
-            return whole
-        return max(whole * tile // max(estimate(tiled.extent), 1), 1)
-
-    doubles = any(item.dtype == torch.float64 and item.symbols & set(nest.axes) for item in items)
-    widest = target.vector_bits // (64 if doubles else 32)
-    compute = instructions(nest)
-
-    def cost(choice: tuple[Level, int]) -> float:
-        level, lanes = choice
-        count = length(level)
-        ragged = count % lanes != 0 or not isinstance(level.extent, int)
-        each = compute + 2 + ragged * (len(reads) + 3 * len(writes))
-        each += sum(_access_cost(offset, level.axis, lanes, target, 2) for offset in reads)
-        each += sum(_access_cost(offset, level.axis, lanes, target, 4) for offset in writes)
-        across = sum(2 * lanes.bit_length() for store in nest.stores if folds(store, level))
-        return (-(-count // lanes) * each + across + 2) / count
-
-    choices = [
-        (level, lanes)
-        for level in reversed(levels)
-        if all(_lanes_stay_apart(store, level, nest) for store in nest.stores)
-        for lanes in (16, 8, 4, 2)
-        if lanes <= widest and (lanes >= widest // 2 or isinstance(level.extent, int))
-    ]
-    best = min(choices, key=cost, default=None)
-    if best is None or cost(best) > compute + 2:
+    order = _LoopOrder(nest, target, tiled, tile)
+    levels = order.levels()
+    chosen = order.choose_vector(levels)
+    if chosen is None:
         return Sweep(nest.axes, nest.stores, nest.checks, levels=levels, vector=None, lanes=1)
-    vector, lanes = best
-    outer = [level for level in levels if level is not vector]
-    reductions = [store for store in nest.stores if store.combine and not store.accumulates]
-    inner: list[Level] = []
-    if reductions:
-        # Loops that every reduction folds go inside, where the sums can stay in registers.
-        inner = [
+    vector, lanes = chosen
+    levels = order.around(vector, [level for level in levels if level is not vector])
+    at = levels.index(vector)
+    return Sweep(nest.axes, nest.stores, nest.checks, levels=levels, vector=at, lanes=lanes)
+
+
+class _LoopOrder:
+    """The choices for one nest. `reads` and `writes` are the offsets that it accesses."""
+
+    def __init__(self, nest: Nest, target: Target, tiled: Axis | None, tile: int) -> None:
+        self.nest, self.target, self.tiled, self.tile = nest, target, tiled, tile
+        self.items = in_order(nest.roots)
+        self.reads = [item.size for item in self.items if item.op == "load"]
+        self.writes = [store.target.offset for store in nest.stores]
+        self.instructions = instructions(nest)
+
+    def levels(self) -> list[Level]:
+        """The axes from the longest steps to the shortest, joined where they are adjacent."""
+        axes = self.nest.axes
+        counted = *self.reads, *self.writes * 2  # A write across the grain costs more.
+        steps = [[_likely_step(offset, axis) for axis in axes] for offset in counted]
+
+        def coarseness(axis: Axis) -> int:
+            """How often this axis takes a longer step through an address than another does."""
+            at = axes.index(axis)
+            pairs = ((row[at], other) for row in steps for other in row if row[at] and other)
+            return sum((own > other) - (own < other) for own, other in pairs)
+
+        sizes = [*self.reads, *self.writes, *(s.size for s in self.items if s.op == "size")]
+        levels: list[Level] = []
+        for axis in sorted(axes, key=coarseness, reverse=True):
+            if levels and axis is not self.tiled and _adjacent(levels[-1].axis, axis, sizes):
+                levels[-1] = Level((*levels[-1].axes, axis))
+            else:
+                levels.append(Level((axis,)))
+        return levels
+
+    def length(self, level: Level) -> int:
+        """About how many points of the level one call covers."""
+        whole = max(estimate(level.extent), 1)
+        if self.tiled is None or level.axes[0] is not self.tiled:
+            return whole
+        return max(whole * self.tile // max(estimate(self.tiled.extent), 1), 1)
+
+    def choose_vector(self, levels: list[Level]) -> tuple[Level, int] | None:
+        """The level and the lanes that cost least, unless scalar code costs less still."""
+        nest = self.nest
+        varying = (item for item in self.items if not item.symbols.isdisjoint(nest.axes))
+        doubles = any(item.dtype == torch.float64 for item in varying)
+        widest = self.target.vector_bits // (64 if doubles else 32)
+        costs = {
+            (level, lanes): self.cost(level, lanes)
+            for level in reversed(levels)
+            if all(_lanes_stay_apart(store, level, nest) for store in nest.stores)
+            for lanes in (16, 8, 4, 2)
+            if lanes <= widest and (lanes >= widest // 2 or isinstance(level.extent, int))
+        }
+        best = min(costs, key=costs.__getitem__, default=None)
+        return best if best and costs[best] <= self.instructions + _LOOP_COST else None
+
+    def cost(self, level: Level, lanes: int) -> float:
+        """Instructions for each point, with this level as the vector."""
+        count = self.length(level)
+        each = self.instructions + _LOOP_COST
+        if count % lanes != 0 or not isinstance(level.extent, int):
+            each += _MASKED_LOAD_COST * len(self.reads) + _MASKED_STORE_COST * len(self.writes)
+        for offsets, per_lane in ((self.reads, _GATHER_COST), (self.writes, _SCATTER_COST)):
+            each += sum(
+                _access_cost(at, level.axis, lanes, self.target, per_lane) for at in offsets
+            )
+        folded = sum(folds(store, level) for store in self.nest.stores)
+        at_end = folded * _FOLD_COST * lanes.bit_length() + _LOOP_COST
+        return (-(-count // lanes) * each + at_end) / count
+
+    def around(self, vector: Level, others: list[Level]) -> list[Level]:
+        """All the levels. Those that every reduction folds go inside, to sum in registers."""
+        reductions = [s for s in self.nest.stores if s.combine and not s.accumulates]
+        if not reductions:
+            return [*others, vector]
+        folded = [
             level
-            for level in outer
-            if level.axes[0] is not tiled and all(folds(store, level) for store in reductions)
+            for level in others
+            if level.axes[0] is not self.tiled and all(folds(s, level) for s in reductions)
         ]
-        walked = product(map(length, (*inner, vector)))
+        kept = [level for level in others if level not in folded]
         if all(folds(store, vector) for store in reductions):
-            outer = [level for level in outer if level not in inner] + inner
-            inner = []
-        elif estimate(walked) > _IN_CACHE and estimate(product(map(length, inner))) > 8:
-            inner = []
-    outer = [level for level in outer if level not in inner]
-    levels = [*outer, vector, *inner]
-    return Sweep(nest.axes, nest.stores, nest.checks, levels=levels, vector=len(outer), lanes=lanes)
+            return [*kept, *folded, vector]
+        rows = math.prod(map(self.length, folded))
+        if rows > _FEW_ROWS and rows * self.length(vector) > _IN_CACHE:
+            return [*others, vector]
+        return [*kept, vector, *folded]
 
 
 def _likely_step(offset: Size, axis: Axis) -> int:
@@ -145,6 +180,7 @@ def _adjacent(outer: Axis, inner: Axis, addresses: list[Size]) -> bool:
 
 
 def _access_cost(offset: Size, axis: Axis, lanes: int, target: Target, per_lane: int) -> int:
+    """What a vector along `axis` costs beyond a plain load or store."""
     step = linear_step(offset, axis)
     if step in (0, 1):
         return 0

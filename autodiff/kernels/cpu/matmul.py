@@ -36,16 +36,24 @@ class Microkernel(NamedTuple):
         return f"{self.vector.suffix}_{self.vectors}x{self.rows}{'_masked' if self.masked else ''}"
 
 
+class _Shape(NamedTuple):
+    vectors: int
+    rows: int
+    slowness: float  # Time for each multiply-add, against the best shape's.
+
+
+_FOR_32_REGISTERS = _Shape(4, 6, 1.0), _Shape(3, 8, 1.02), _Shape(2, 8, 1.08), _Shape(1, 8, 1.5)
+_FOR_16_REGISTERS = _Shape(2, 6, 1.0), _Shape(1, 8, 1.5)
+
+
 def choose_microkernel(target: Target, element: str, columns: int, exact: bool) -> Microkernel:
     """The shape that wastes least on `columns`, which is only a guess unless `exact`."""
     vector = Kind(element, target.vector_bits // Kind(element).bits)
-    shapes = [(4, 6, 1.0), (3, 8, 1.02), (2, 8, 1.08), (1, 8, 1.5)]
-    if not target.has_many_registers:
-        shapes = [(2, 6, 1.0), (1, 8, 1.5)]
+    shapes = _FOR_32_REGISTERS if target.has_many_registers else _FOR_16_REGISTERS
 
-    def cost(shape: tuple[int, int, float]) -> float:
-        width = shape[0] * vector.lanes
-        return -(-columns // width) * width * shape[2]
+    def cost(shape: _Shape) -> float:
+        width = shape.vectors * vector.lanes
+        return -(-columns // width) * width * shape.slowness
 
     vectors, rows, _ = min(shapes, key=cost)
     ragged = not exact or columns % (vectors * vector.lanes) != 0
@@ -78,6 +86,7 @@ def _write_multiply(
             return memory.element_at(pointer, element, offset)
 
         def panel_at(k: Reg, n: Reg, deep: Reg, wide: Reg) -> tuple[Reg, Reg]:
+            """The panel whose corner is at row `k` and column `n`, and its row stride."""
             if source == "direct":
                 return at(right, k * stride + n), stride
             if source == "packed":
@@ -88,6 +97,7 @@ def _write_multiply(
             return panel, n.like(width)
 
         def sweep(k: Reg, deep: Reg, first: Reg, count: Reg, *block: Reg) -> None:
+            """`count` rows from `first`, given as an address and two strides, by every panel."""
             with code.loop(0, columns, width) as n:
                 wide = (columns - n).intrinsic("smin", width)
                 call_routine(
@@ -154,7 +164,7 @@ def _write_panel(kernel: Microkernel, module: Module, name: str) -> None:
         done = rows / kernel.rows * kernel.rows
         with code.loop(0, done, kernel.rows) as first:
             tile(first, kernel.rows)
-        for height in (4, 2, 1):
+        for height in (4, 2, 1):  # Fewer than 8 rows are left.
             fits = rows - done >= height
             with code.when(fits):
                 tile(done, height)
@@ -186,28 +196,30 @@ def _write_pack_rows(vector: Kind, vectors: int, module: Module, name: str) -> N
 def _write_pack_columns(vector: Kind, vectors: int, module: Module, name: str) -> None:
     element, lanes = vector.element, vector.lanes
     width = lanes * vectors
-    low = [lane // 2 + lanes * (lane % 2) for lane in range(lanes)]
-    high = [lane + lanes // 2 for lane in low]
     with module.function(name, VOID, [I64, I64, PTR, I64, PTR]) as code:
         depth, columns, matrix, stride, panel = code.parameters
         with code.loop(0, width, lanes) as n:
             # Columns past the end repeat the last one: their results are never stored.
             offsets = [(n + lane).intrinsic("smin", columns - 1) * stride for lane in range(lanes)]
             with code.loop(0, depth, lanes) as k:
-                mask, start = (
-                    memory.first_lanes(depth - k, lanes),
-                    memory.element_at(matrix, element, k),
-                )
+                mask = memory.first_lanes(depth - k, lanes)
+                start = memory.element_at(matrix, element, k)
                 square = [
                     memory.load(vector, memory.element_at(start, element, offset), mask)
                     for offset in offsets
                 ]
-                for _ in range(
-                    lanes.bit_length() - 1
-                ):  # Interleaving log2(lanes) times transposes.
-                    pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
-                    square = [a.shuffle(half, b) for a, b in pairs for half in (low, high)]
                 corner = memory.element_at(panel, element, k * width + n)
-                for row, part in enumerate(square):
+                for row, part in enumerate(_transposed(square)):
                     memory.store(part, memory.element_at(corner, element, row * width))
         code.ret()
+
+
+def _transposed(square: list[Reg]) -> list[Reg]:
+    """Interleaving the two halves of the rows, log2(lanes) times, transposes."""
+    lanes = len(square)
+    low = [lane // 2 + lanes * (lane % 2) for lane in range(lanes)]
+    high = [lane + lanes // 2 for lane in low]
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
+        square = [a.shuffle(half, b) for a, b in pairs for half in (low, high)]
+    return square

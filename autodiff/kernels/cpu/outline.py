@@ -52,7 +52,7 @@ def _lines(steps: list[Any], names: dict[Buffer, str], task: Task) -> Iterator[s
 
 def _summary(step: Sweep | Pack | PlannedProduct) -> str:
     if isinstance(step, PlannedProduct):
-        extents = [axis.extent for axis in (step.batch, step.row, step.column, step.inner)]
+        extents = [axis.extent for axis in step.axes]
         return f"product {extents} ({step.source}, {step.kernel.name})"
     if isinstance(step, Pack):
         return f"pack {[axis.extent for axis in step.axes]} ({step.source})"

@@ -26,14 +26,18 @@ from autodiff.kernels.description import (
 )
 
 _NEAR_BYTES = 32 << 10  # A matrix this small stays in the first cache however it is laid out.
-_SHARED_BYTES = 2 << 20
-_MANY_ROWS = 128
+_SHARED_BYTES = 2 << 20  # Panels this small can be read by all threads from their caches.
+_MANY_ROWS = 128  # Of the left matrix, which repay packing the right one ahead.
 
 
 @define(eq=False)
 class PlannedProduct(Product):
     kernel: Microkernel
     source: Source
+
+    @property
+    def packs_itself(self) -> bool:
+        return self.source in ("rows", "columns")
 
 
 @define(eq=False)
@@ -44,18 +48,24 @@ class Pack(Nest):
     kernel: Microkernel = field(kw_only=True)
     source: Source = field(kw_only=True)
 
+    @property
+    def panels(self) -> Buffer:
+        return self.stores[0].target.buffer
+
 
 def step_of(access: Access, axis: Axis) -> Size:
     return split_linear(access.offset, axis)[0]
 
 
 def plan_products(statements: list[Statement], target: Target) -> None:
+    """Replace each product by a `PlannedProduct`, after the `Pack` that it needs."""
     _plan(statements, target, {}, in_loop=False)
 
 
 def _plan(
     statements: list[Statement], target: Target, packs: dict[object, Pack], in_loop: bool
 ) -> None:
+    """`packs` holds those made so far whose matrix has not changed since."""
     planned: list[Statement] = []
     for statement in statements:
         if isinstance(statement, Repeat):
@@ -83,36 +93,60 @@ def _plan_product(
     packs: dict[object, Pack],
     planned: list[Statement],
 ) -> PlannedProduct:
-    right, dtype = product.right, product.result.buffer.dtype
-    rows, columns, depth = (a.extent for a in (product.row, product.column, product.inner))
-    element = stored_kind(dtype).element
+    """`repeats` says that a loop multiplies by the same matrix again and again."""
+    right, columns = product.right, product.column.extent
+    element = stored_kind(right.buffer.dtype).element
     kernel = choose_microkernel(target, element, estimate(columns), isinstance(columns, int))
-    source: Source = "rows" if step_of(right, product.column) == 1 else "columns"
-    pitch = step_of(right, product.inner)
-    near = abs(estimate(pitch * depth)) * dtype.itemsize <= _NEAR_BYTES
-    whole = isinstance(columns, int) and columns % kernel.width == 0
-    corner = substitute(right.offset, {product.column: 0, product.inner: 0})
-    fixed = not any(isinstance(symbol, Axis) for symbol in free_symbols(corner))
-    shared = estimate(columns * depth) * dtype.itemsize <= _SHARED_BYTES
-    tall = estimate(rows) >= _MANY_ROWS and (shared or estimate(rows) > estimate(columns))
-    narrow = estimate(columns) <= kernel.width < estimate(rows)
-    if source == "rows" and whole and (near or (estimate(rows) <= kernel.rows and not repeats)):
-        source = "direct"
-    elif product.batch not in free_symbols(corner) and ((repeats and fixed) or tall or narrow):
-        key = right.buffer, corner, pitch, step_of(right, product.column), columns, depth
-        deep = depth + kernel.vector.lanes  # Transposing writes whole squares.
+    source = _choose_source(product, kernel, repeats)
+    if source == "packed":
+        strides = step_of(right, product.inner), step_of(right, product.column)
+        key = right.buffer, _corner(product), strides, columns, product.inner.extent
         if key not in packs:
-            panels = Buffer(
-                dtype, (columns + kernel.width - 1) // kernel.width * kernel.width * deep
-            )
-            place = Access(panels, product.column.size * deep + product.inner.size)
-            axes = product.column, product.inner
-            packs[key] = Pack(axes, [Store(place, load(right))], kernel=kernel, source=source)
+            packs[key] = _pack(product, kernel)
             planned.append(packs[key])
-        panels = packs[key].stores[0].target.buffer
-        right, source = Access(panels, product.column.size * deep + product.inner.size), "packed"
-    axes4 = product.batch, product.row, product.column, product.inner
-    return PlannedProduct(*axes4, product.left, right, product.result, kernel, source)
+        right = Access(packs[key].panels, _packed_offset(product, kernel))
+    return PlannedProduct(*product.axes, product.left, right, product.result, kernel, source)
+
+
+def _choose_source(product: Product, kernel: Microkernel, repeats: bool) -> Source:
+    right, itemsize = product.right, product.right.buffer.dtype.itemsize
+    _, rows, columns, depth = (estimate(axis.extent) for axis in product.axes)
+    whole_panels = isinstance(product.column.extent, int) and columns % kernel.width == 0
+    if _layout(product) == "rows" and whole_panels:
+        near = abs(estimate(step_of(right, product.inner))) * depth * itemsize <= _NEAR_BYTES
+        if near or (rows <= kernel.rows and not repeats):
+            return "direct"
+    moves_with = free_symbols(_corner(product))
+    fixed = not any(isinstance(symbol, Axis) for symbol in moves_with)
+    tall = rows >= _MANY_ROWS and (columns * depth * itemsize <= _SHARED_BYTES or rows > columns)
+    narrow = columns <= kernel.width < rows
+    if product.batch not in moves_with and ((repeats and fixed) or tall or narrow):
+        return "packed"
+    return _layout(product)
+
+
+def _layout(product: Product) -> Source:
+    return "rows" if step_of(product.right, product.column) == 1 else "columns"
+
+
+def _corner(product: Product) -> Size:
+    """The offset of the right matrix's first element."""
+    return substitute(product.right.offset, {product.column: 0, product.inner: 0})
+
+
+def _panel_depth(product: Product, kernel: Microkernel) -> Size:
+    return product.inner.extent + kernel.vector.lanes  # Transposing writes whole squares.
+
+
+def _packed_offset(product: Product, kernel: Microkernel) -> Size:
+    return product.column.size * _panel_depth(product, kernel) + product.inner.size
+
+
+def _pack(product: Product, kernel: Microkernel) -> Pack:
+    columns = (product.column.extent + kernel.width - 1) // kernel.width * kernel.width
+    panels = Buffer(product.right.buffer.dtype, columns * _panel_depth(product, kernel))
+    store = Store(Access(panels, _packed_offset(product, kernel)), load(product.right))
+    return Pack((product.column, product.inner), [store], kernel=kernel, source=_layout(product))
 
 
 def _take_invariant_packs(loop: Repeat) -> list[Statement]:

@@ -18,6 +18,8 @@ _AVX2 = "avx avx2 fma f16c bmi bmi2 sse4.1 sse4.2"
 
 @frozen(cache_hash=True)
 class Target:
+    """A processor, in LLVM's names."""
+
     triple: str
     processor: str
     features: frozenset[str]

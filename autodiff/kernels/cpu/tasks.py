@@ -29,7 +29,8 @@ from autodiff.kernels.rows import RowSplit
 from autodiff.kernels.work import work
 
 WHOLE_SHARE = 1 << 40  # The tile of a task that gains nothing from small ones.
-_TILE_BYTES = 24 << 10
+_TILE_BYTES = 24 << 10  # Leaves room in the first cache.
+_POINT_BYTES = 4
 _PRODUCT_ROWS = 48  # Of a tile, so that each panel is fetched for enough of them.
 _LANES = 16
 
@@ -40,10 +41,10 @@ class Task:
 
     body: list[Any]
     rows: Size | None = None
-    granule: int = 1
-    tile: int = 0
+    granule: int = 1  # Each thread's first row is a multiple of it.
+    tile: int = 0  # The most rows in one call.
     work: int = 0
-    axes: dict[Any, Axis | None] = Factory(dict)
+    axes: dict[Any, Axis | None] = Factory(dict)  # What each statement is cut along.
     # Each thread has its own copy of these. A span says that it holds only the tile's share.
     private: dict[Buffer, Size | None] = Factory(dict)
 
@@ -54,6 +55,7 @@ class PlannedRepeat(Repeat):
 
 
 def with_bodies(statement: Any, change: Callable[[list[Any]], list[Any]]) -> Any:
+    """A copy of a loop or a branch, with `change` applied to each list of statements."""
     first, second = map(change, bodies(statement))
     if isinstance(statement, Branch):
         return evolve(statement, then=first, otherwise=second)
@@ -89,6 +91,7 @@ def tiled_tasks(
 
 
 def _scale(split: RowSplit, axis: Axis) -> int:
+    """How many indices of the axis make one row."""
     return max(estimate(axis.extent) // max(estimate(split.rows), 1), 1)
 
 
@@ -108,6 +111,7 @@ def _granule(split: RowSplit, threads: int) -> int:
 
 
 def _tile_rows(split: RowSplit, private: dict[Buffer, Size | None]) -> int:
+    """As many as keep a tile's temporaries in the cache."""
     least = [
         -(-_PRODUCT_ROWS // _scale(split, axis))
         for statement, axis in split.axes.items()
@@ -122,13 +126,15 @@ def _tile_rows(split: RowSplit, private: dict[Buffer, Size | None]) -> int:
     sweeps = [s for s in split.axes if type(s) is Nest]
     if len(sweeps) > 1 and not any(map(bodies, split.axes)):  # They may read the same inputs.
         points = max(estimate(product(axis.extent for axis in s.axes)) for s in sweeps)
-        row_bytes = max(row_bytes, 4 * points // max(estimate(split.rows), 1))
+        row_bytes = max(row_bytes, _POINT_BYTES * points // max(estimate(split.rows), 1))
     if row_bytes or private:
         return max([_TILE_BYTES // max(row_bytes, 1), 1, *least])
     return 2 * max(least) if least else WHOLE_SHARE
 
 
 class _Planner:
+    """Turns a task's nests into sweeps. `before` and `after` must run once, round all tiles."""
+
     def __init__(
         self, task: Task, axes: dict[Statement, Axis | None], target: Target, threads: int
     ) -> None:

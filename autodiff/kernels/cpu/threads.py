@@ -1,31 +1,18 @@
-"""Sharing tiles among the threads of torch's own OpenMP pool, and noticing Ctrl-C."""
+"""Sharing tiles among the threads of torch's own OpenMP pool."""
 
 from __future__ import annotations
 
-from autodiff.kernels.cpu.assembly import I32, I64, PTR, VOID, Code, Kind, Module, Reg
+from autodiff.ir.sizes import Symbol
+from autodiff.kernels.cpu.assembly import I32, I64, PTR, VOID, Code, Module, Reg
 from autodiff.kernels.cpu.linker import call_routine, process_function
+from autodiff.kernels.cpu.slots import read_slot, write_slot
 
-# A call's first slots, each 64 bits.
-STATUS, THREADS, EXCEPTION = 0, 1, 2
-RESERVED_SLOTS = EXCEPTION + 3
-INTERRUPTED, NO_STORAGE = -1, -2  # A positive status numbers a failed check.
+THREAD_COUNT = Symbol("threads", 1, hint=2)
+THREAD = Symbol("thread", 0, THREAD_COUNT.size - 1)
 
 TASK_PARAMETERS = (PTR, PTR, I64, I64, I64)
 """The slots, the task's slot numbers, the thread, and the tile's first and end rows."""
 _JOB = (PTR, PTR, PTR, I64, I64, I64)  # The task, its first two arguments, rows, granule, tile.
-
-
-def slot_address(slots: Reg, number: Reg | int) -> Reg:
-    position = number if isinstance(number, Reg) else f"i64 {number}"
-    return slots.code.assign(PTR, f"getelementptr i64, {slots}, {position}")
-
-
-def read_slot(slots: Reg, number: Reg | int, kind: Kind = I64) -> Reg:
-    return slots.code.assign(kind, f"load {kind}, {slot_address(slots, number)}")
-
-
-def write_slot(slots: Reg, number: Reg | int, value: Reg) -> None:
-    slots.code.do(f"store {value}, {slot_address(slots, number)}")
 
 
 def run_tiles(code: Code, threads: Reg, *job: Reg) -> None:
@@ -34,27 +21,10 @@ def run_tiles(code: Code, threads: Reg, *job: Reg) -> None:
 
 
 def _write_run_tiles(module: Module, name: str) -> None:
-    with module.function("own_tiles", VOID, [PTR, I64, I64]) as code:
-        job, thread, team = code.parameters
-        task, slots, numbers, rows, granule, tile = (
-            read_slot(job, at, kind) for at, kind in enumerate(_JOB)
-        )
-        granules = (rows + granule - 1) / granule
-        first = granules * thread / team * granule
-        end = (granules * (thread + 1) / team * granule).intrinsic("smin", rows)
-        with code.loop(first, end, tile) as start:
-            code.call(
-                VOID, task, slots, numbers, thread, start, (start + tile).intrinsic("smin", end)
-            )
-        code.ret()
+    _write_own_tiles(module)
     has_pool = process_function("GOMP_parallel") is not None
     if has_pool:
-        with module.function("worker", VOID, [PTR]) as code:
-            place = (code.call(I32, f"omp_get_{what}") for what in ("thread_num", "num_threads"))
-            code.call(
-                VOID, "own_tiles", code.parameters[0], *(n.convert("sext", "i64") for n in place)
-            )
-            code.ret()
+        _write_worker(module)
     with module.function(name, VOID, [I64, *_JOB]) as code:
         threads, *fields = code.parameters
         job = code.allocate(f"[{len(_JOB)} x i64]")
@@ -70,23 +40,28 @@ def _write_run_tiles(module: Module, name: str) -> None:
         code.ret()
 
 
-def should_stop(slots: Reg, thread: Reg) -> Reg:
-    """Whether the call has failed. The calling thread first lets Python handle any signal."""
-    return call_routine(slots.code, I64, "autodiff_poll", _write_poll, slots, thread).ne(0)
+def _write_own_tiles(module: Module) -> None:
+    """One thread's share of a job."""
+    with module.function("own_tiles", VOID, [PTR, I64, I64]) as code:
+        job, thread, team = code.parameters
+        task, slots, numbers, rows, granule, tile = (
+            read_slot(job, at, kind) for at, kind in enumerate(_JOB)
+        )
+        granules = (rows + granule - 1) / granule
+        first = granules * thread / team * granule
+        end = (granules * (thread + 1) / team * granule).intrinsic("smin", rows)
+        with code.loop(first, end, tile) as start:
+            stop = (start + tile).intrinsic("smin", end)
+            code.call(VOID, task, slots, numbers, thread, start, stop)
+        code.ret()
 
 
-def _write_poll(module: Module, name: str) -> None:
-    with module.function(name, I64, [PTR, I64]) as code:
-        slots, thread = code.parameters
-
-        def status() -> Reg:
-            return code.assign(I64, f"load volatile i64, {slot_address(slots, STATUS)}")
-
-        with code.when(thread.eq(0) & status().eq(0)):
-            state = code.call(I32, "PyGILState_Ensure")
-            with code.when(code.call(I32, "PyErr_CheckSignals").ne(0)):
-                parts = (slot_address(slots, EXCEPTION + at) for at in range(3))
-                code.call(VOID, "PyErr_Fetch", *parts)
-                write_slot(slots, STATUS, thread.like(INTERRUPTED))
-            code.call(VOID, "PyGILState_Release", state)
-        code.ret(status())
+def _write_worker(module: Module) -> None:
+    """What OpenMP calls on each thread. The team may be smaller than was asked for."""
+    with module.function("worker", VOID, [PTR]) as code:
+        thread, team = (
+            code.call(I32, query).convert("sext", "i64")
+            for query in ("omp_get_thread_num", "omp_get_num_threads")
+        )
+        code.call(VOID, "own_tiles", code.parameters[0], thread, team)
+        code.ret()

@@ -12,7 +12,7 @@ Operand = Reg | float
 
 
 class Format(NamedTuple):
-    integer: str
+    integer: str  # The LLVM type of the same width.
     fraction_bits: int
     bias: int
 
