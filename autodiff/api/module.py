@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
+from autodiff.api.function import INSPECTING_METHODS, CompiledFunction
 from autodiff.capture.calling.calls import Inlined
 
-if TYPE_CHECKING:
-    from autodiff.api.jit import CompiledFunction
-
-_INSPECTION = ("graph_for", "gradient_for", "explain", "compilations")
-_DELEGATED = (
-    *("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict"),
-    *("extra_repr", "register_full_backward_hook", "register_backward_hook"),
-)
+_INSPECTION = (*INSPECTING_METHODS, "compilations")
 
 
 class CompiledModule(Inlined, nn.Module):
-    """Shares the original's `__dict__`, so parameters, buffers, hooks and attributes are one."""
+    """Shares the original's `__dict__`, so parameters, buffers, hooks and attributes are one.
+
+    Each method but `forward` is the original's, whose class may have overridden it.
+    """
 
     __slots__ = ("_compiled",)
     _compiled: CompiledFunction
@@ -46,20 +45,11 @@ class CompiledModule(Inlined, nn.Module):
     def __delattr__(self, name: str) -> None:
         delattr(self.__wrapped__, name)
 
-    def train(self, mode: bool = True) -> CompiledModule:
-        self.__wrapped__.train(mode)
-        return self
-
-    def apply(self, fn: Any) -> CompiledModule:
-        self.__wrapped__.apply(fn)
-        return self
-
-    def _apply(self, *args: Any, **kwargs: Any) -> CompiledModule:
-        self.__wrapped__._apply(*args, **kwargs)
-        return self
-
     def __getitem__(self, key: Any) -> Any:
         return self.__wrapped__[key]  # type: ignore[index]
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        self.__wrapped__[key] = item  # type: ignore[index]
 
     def __iter__(self) -> Any:
         return iter(self.__wrapped__)  # type: ignore[call-overload]
@@ -68,7 +58,7 @@ class CompiledModule(Inlined, nn.Module):
         return len(self.__wrapped__)  # type: ignore[arg-type]
 
     def __bool__(self) -> bool:
-        return True
+        return bool(self.__wrapped__)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return CompiledModule, (self._compiled,)
@@ -80,9 +70,23 @@ class CompiledModule(Inlined, nn.Module):
         return f"jit({self.__wrapped__!r})"
 
 
-def _delegate(name: str) -> property:
-    return property(lambda self: getattr(self.__wrapped__, name))
+def _delegated(name: str) -> Callable[..., Any]:
+    def method(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+        original = self.__wrapped__
+        result = getattr(original, name)(*args, **kwargs)
+        return self if result is original else result  # So that `.eval()` stays compiled.
+
+    method.__name__ = name
+    return method
 
 
-for _name in _DELEGATED:
-    setattr(CompiledModule, _name, _delegate(_name))
+def _delegate_methods() -> None:
+    called_by_parents = ("_apply", "_save_to_state_dict", "_load_from_state_dict")
+    # A parent lists and replaces its modules through these, and must find the compiled one.
+    own = ("forward", "modules", "named_modules")
+    for name, _ in inspect.getmembers(nn.Module, inspect.isfunction):
+        if name in called_by_parents or not (name.startswith("_") or name in own):
+            setattr(CompiledModule, name, _delegated(name))
+
+
+_delegate_methods()

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from attrs import field, frozen
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from autodiff.api.function import CompiledMethod
 from autodiff.api.jit import jit
 from autodiff.capture.tensors import transforms
 from autodiff.capture.tensors.tracer import current_tracer
 
 Argnums = int | tuple[int, ...]
-Request = tuple[Callable[..., Any], Argnums, bool]  # The function, `argnums` and `has_aux`.
 _REMEMBERED = 128  # So that `grad(f)(x)` in a loop compiles `f` once.
 
 
@@ -26,7 +28,7 @@ def grad(
     `argnums` picks the arguments, each a tensor or a nested container of them. With `has_aux`,
     `fn` returns `(output, aux)` and the result is `(gradient, aux)`.
     """
-    return _transform(_gradient, (fn, argnums, has_aux), strict)
+    return _transform(_grad, fn, argnums, has_aux, strict)
 
 
 def value_and_grad(
@@ -36,38 +38,59 @@ def value_and_grad(
 
     Both come from one graph, and torch's autograd takes no part unless an input requires it.
     """
-    return _transform(_value_and_gradient, (fn, argnums, has_aux), strict)
+    return _transform(_value_and_grad, fn, argnums, has_aux, strict)
 
 
-def _value_and_gradient(request: Request, /, *args: Any, **kwargs: Any) -> Any:
+def _value_and_grad(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
     if tracer := current_tracer():
-        gradient, value = transforms.grad_and_value(tracer, *request, *args, **kwargs)
+        gradient, value = transforms.grad_and_value(tracer, fn, argnums, has_aux, *args, **kwargs)
     else:
-        gradient, value = torch.func.grad_and_value(*request)(*args, **kwargs)
+        gradient, value = torch.func.grad_and_value(fn, argnums, has_aux)(*args, **kwargs)
     return value, gradient
 
 
-def _gradient(request: Request, /, *args: Any, **kwargs: Any) -> Any:
-    value, gradient = _value_and_gradient(request, *args, **kwargs)
-    return (gradient, value[1]) if request[2] else gradient
+def _grad(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
+    value, gradient = _value_and_grad(fn, argnums, has_aux, *args, **kwargs)
+    return (gradient, value[1]) if has_aux else gradient
 
 
-def _transform(transform: Callable[..., Any], request: Request, strict: bool) -> Any:
+def _transform(transform: Any, fn: Any, argnums: Argnums, has_aux: bool, strict: bool) -> Any:
     if current_tracer():
-        return functools.partial(transform, request)
-    return _compile_transform(transform, request, strict)
+        return functools.partial(transform, fn, argnums, has_aux)
+    positions = argnums if isinstance(argnums, tuple) else (argnums,)
+    if not all(isinstance(position, int) for position in positions):
+        raise RuntimeError(f"argnums must be an int or a tuple of ints, not {argnums!r}")
+    return _compiled_transform(transform, _Identity.of(fn), argnums, has_aux, strict)
+
+
+@frozen
+class _Identity:
+    """A callable as a key. Its own `==` will not do: equal objects may compute different things."""
+
+    fn: Callable[..., Any] = field(eq=False)
+    ids: tuple[int, ...]
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any]) -> _Identity:
+        if isinstance(fn, (types.MethodType, CompiledMethod)):  # A new object at each read.
+            return cls(fn, (id(fn.__func__), id(fn.__self__)))
+        return cls(fn, (id(fn),))
 
 
 @functools.lru_cache(_REMEMBERED)
-def _compile_transform(transform: Callable[..., Any], request: Request, strict: bool) -> Any:
+def _compiled_transform(
+    transform: Any, key: _Identity, argnums: Argnums, has_aux: bool, strict: bool
+) -> Any:
     # Capture tracks a partial's arguments, and so guards the state that the function reads.
-    bound: Any = functools.partial(transform, request)
-    name = getattr(request[0], "__name__", type(request[0]).__name__)
-    bound.__name__ = bound.__qualname__ = f"{transform.__name__[1:]}_of_{name}"
+    bound: Any = functools.partial(transform, key.fn, argnums, has_aux)
+    name = getattr(key.fn, "__name__", type(key.fn).__name__)
+    bound.__name__ = bound.__qualname__ = f"{transform.__name__.lstrip('_')}_of_{name}"
     return jit(bound, strict=strict)
 
 
-_compiled = functools.lru_cache(_REMEMBERED)(jit)
+@functools.lru_cache(_REMEMBERED)
+def _compiled(key: _Identity, strict: bool) -> Any:
+    return jit(key.fn, strict=strict)
 
 
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False, strict: bool = False) -> Any:
@@ -85,10 +108,11 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False, strict: bo
     recording = torch.is_grad_enabled()
     with torch.enable_grad():
         targets = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in leaves]
-        result = _compiled(fn, strict=strict)(*tree_unflatten(targets, structure))
+        result = _compiled(_Identity.of(fn), strict)(*tree_unflatten(targets, structure))
     output, aux = transforms.split_aux(result, has_aux)
     outputs, output_structure = tree_flatten(output)
     transforms.check_differentiable(outputs)
+    # The results stay on the tape only if something outside may want their gradient.
     recording = recording and _reaches_other_leaves(tree_flatten(result)[0], targets)
 
     def pullback(cotangents: Any, retain_graph: bool = True, create_graph: Any = None) -> Any:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import textwrap
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from autodiff.inspection.labels import format_bytes, shorten, tally
 from autodiff.ir.errors import Location
 
 _WIDTH = 100
 _MOST_ROWS = 20
+_NO_BACKWARD = "Backward: none, since no output requires a gradient"
 
 
 @frozen
@@ -54,14 +55,16 @@ class Direction:
 
 @frozen(repr=False)
 class Report:
+    """`backward` is None if no output requires a gradient."""
+
     name: str
-    forward: Direction
-    backward: Direction | None
-    saved: list[SavedTensor]
-    foreign_ops: list[str]
-    loops: list[LoopReport]
-    fallback_reason: str | None
-    recompilations: list[str]
+    forward: Direction = Factory(Direction)
+    backward: Direction | None = None
+    saved: list[SavedTensor] = Factory(list)
+    foreign_ops: list[str] = Factory(list)
+    loops: list[LoopReport] = Factory(list)
+    fallback_reason: str | None = None
+    recompilations: list[str] = Factory(list)
 
     @property
     def forward_kernels(self) -> int:
@@ -83,9 +86,7 @@ class Report:
             sections = [
                 [f"{self.name} is compiled."],
                 _direction("Forward", self.forward),
-                _direction("Backward", self.backward)
-                if self.backward
-                else ["Backward: none, since no output requires a gradient"],
+                _direction("Backward", self.backward) if self.backward else [_NO_BACKWARD],
                 self._saved_section(),
                 _section("Loops:", [_loop_row(loop) for loop in self.loops]),
                 _section("Run and differentiated by torch:", [[op] for op in self.foreign_ops]),
@@ -125,13 +126,15 @@ def _direction(title: str, work: Direction) -> list[str]:
         totals.append(_counted(work.products, "matrix product"))
     if work.torch_calls:
         totals.append(f"{_counted(len(work.torch_calls), 'call')} of torch")
-    rows = [
-        [f"kernel {at}", _where(kernel.location), "in a loop" * kernel.in_loop, tally(kernel.ops)]
-        for at, kernel in enumerate(work.kernels, 1)
-    ]
+    rows = [_kernel_row(number, kernel) for number, kernel in enumerate(work.kernels, 1)]
     heading = f"{title}: {', '.join(totals)}"
     calls = _table([["torch", tally(work.torch_calls)]]) if work.torch_calls else []
     return [heading, *_table(rows), *calls]
+
+
+def _kernel_row(number: int, kernel: Kernel) -> list[str]:
+    place = "in a loop" if kernel.in_loop else ""
+    return [f"kernel {number}", _where(kernel.location), place, tally(kernel.ops)]
 
 
 def _loop_row(loop: LoopReport) -> list[str]:
@@ -153,4 +156,6 @@ def _table(rows: list[list[str]]) -> list[str]:
         lead = "  " + "".join(c.ljust(width + 2) for c, width in zip(cells, widths, strict=False))
         wrapped = textwrap.wrap(last, max(_WIDTH - len(lead), 30), break_long_words=False) or [""]
         lines += [(lead + wrapped[0]).rstrip(), *(" " * len(lead) + more for more in wrapped[1:])]
-    return lines + [f"  and {len(rows) - _MOST_ROWS} more"] * (len(rows) > _MOST_ROWS)
+    if len(rows) > _MOST_ROWS:
+        lines.append(f"  and {len(rows) - _MOST_ROWS} more")
+    return lines

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import autodiff
-from autodiff.api.jit import RECOMPILE_LIMIT
+from autodiff.api.versions import RECOMPILE_LIMIT
 from tests.capture.scenarios import kinds
 from tests.oracle import assert_like_eager, leaf
 
@@ -151,7 +151,53 @@ def test_command_line_program_is_rolled():
     assert "prim::Loop" in run.stdout, run.stderr
 
 
-@pytest.mark.parametrize("bad", [{"memory_budget": 0}, {"memory_budget": -5}])
-def test_bad_budget(bad):
+@pytest.mark.parametrize("budget", [0, -5, 0.5, True, "8GB", float("nan")])
+def test_bad_budget(budget):
     with pytest.raises(ValueError, match="memory_budget"):
-        autodiff.jit(torch.sin, **bad)
+        autodiff.jit(torch.sin, memory_budget=budget)
+
+
+def test_a_compiled_method_is_pickled_by_name_and_equals_itself():
+    model = Scaler(2.0)
+    assert pickle.loads(pickle.dumps(Scaler.forward)) is Scaler.forward
+    assert model.forward in {model.forward} and model.forward != Scaler(2.0).forward
+
+
+def test_what_would_not_become_a_method_does_not_when_compiled():
+    class Layer:
+        squash, scale = autodiff.jit(torch.tanh), autodiff.jit(Scaler(2.0).extra_repr)
+
+        def apply(self, x):
+            return self.squash(x) + len(self.scale())
+
+    assert Layer().apply(torch.zeros(())).item() == 0
+
+
+def test_a_modules_own_methods_are_used():
+    class Frozen(nn.Linear):
+        def parameters(self, recurse=True):
+            return iter([self.bias])
+
+        def to(self, dtype):
+            self.cast_to = dtype
+            return self
+
+    compiled = autodiff.jit(Frozen(2, 2))
+    assert [parameter.shape for parameter in compiled.parameters()] == [(2,)]
+    assert compiled.to(torch.float64) is compiled and compiled.cast_to is torch.float64
+
+
+def test_a_compiled_modules_methods_work_inside_another_function():
+    model = autodiff.jit(nn.Linear(2, 2))
+
+    def penalized(x):
+        return model.eval()(x).sum() + sum(p.square().sum() for p in model.parameters())
+
+    compiled = assert_like_eager(penalized, [leaf(2)])
+    model.bias = nn.Parameter(torch.ones(2))
+    assert_like_eager(penalized, [leaf(2)], compiled=compiled)
+
+
+def test_a_modules_class_is_refused():
+    with pytest.raises(TypeError, match=r"pass `Linear\(...\)`"):
+        autodiff.jit(nn.Linear)

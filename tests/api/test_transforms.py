@@ -1,5 +1,7 @@
 """`grad`, `value_and_grad`, `vjp` and the `torch.compile` backend, against `torch.func`."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
@@ -123,3 +125,23 @@ def test_backend_leaves_transforms_to_torch():
     x, function = leaf(3), torch.func.grad(energy)
     with pytest.warns(UserWarning, match="torch.func"):
         assert_close(torch.compile(function, backend=backend)(x), function(x))
+
+
+@pytest.mark.parametrize("frozen", [True, False], ids=["equal", "unhashable"])
+def test_a_callable_is_known_by_its_identity(frozen):
+    @dataclasses.dataclass(frozen=frozen)
+    class Scale:
+        gain: float = dataclasses.field(compare=False)
+
+        def __call__(self, x):
+            return (x * self.gain).sum()
+
+    x = torch.ones(())
+    for gain in (2.0, 3.0):
+        assert autodiff.grad(Scale(gain))(x).item() == gain
+        assert autodiff.vjp(Scale(gain), x)[1](x)[0].item() == gain
+
+
+def test_a_bound_method_is_compiled_once():
+    model = torch.nn.Linear(2, 1)
+    assert autodiff.grad(model.forward) is autodiff.grad(model.forward)

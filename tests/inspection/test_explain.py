@@ -6,10 +6,7 @@ import pytest
 import torch
 
 import autodiff
-
-
-def leaf(*sizes):
-    return torch.randn(sizes, requires_grad=True)
+from tests.oracle import leaf
 
 
 def line_of(fn, start):
@@ -67,3 +64,17 @@ def test_a_function_that_runs_eagerly_says_why():
     report = autodiff.jit(lambda x: x * x.detach().numpy().sum()).explain(leaf(3))
     assert report.forward_kernels == 0 and "test_explain.py" in report.fallback_reason
     assert "runs eagerly" in str(report)
+
+
+def test_checkpoints_are_counted_when_the_length_is_symbolic():
+    def smooth(signal, level):
+        for sample in signal:
+            level = (level + sample).tanh()
+        return level
+
+    compiled, level = autodiff.jit(smooth, strict=True, memory_budget=100_000), leaf(64)
+    for length in (9_999, 10_000):
+        report = compiled.explain(torch.randn(length), level)
+    assert compiled.compilations == 2
+    assert "Float(100, 64)" in [tensor.type for tensor in report.saved]
+    assert None not in [tensor.bytes for tensor in report.saved]
