@@ -22,7 +22,9 @@ from autodiff.kernels.description import (
     Store,
     Strided,
     cast,
+    index_values,
     load,
+    loads_in,
 )
 from autodiff.kernels.elements import Index
 from autodiff.kernels.lower_ops import RULES
@@ -148,7 +150,7 @@ class _Lowering(Storage):
         staged = []
         for value, state in updates:
             source = self.address(value)
-            if source is None or source.buffer in states:
+            if source is None or not states.isdisjoint(_buffers_behind(source)):
                 _, index = self.domain(value.sizes)
                 if source is not None and source.at(index) == state.at(index):
                     continue
@@ -174,6 +176,12 @@ class _Lowering(Storage):
             arms.append(statements)
         self.statements.append(Branch(condition, *arms))
         self.elements.stored.update((node.outputs[at], place) for at, place in places.items())
+
+
+def _buffers_behind(place: Strided) -> list[Buffer]:
+    """The place's own, and those that its address is read from, as `table[i]` reads `i`."""
+    indices = index_values([place.offset, *place.strides])
+    return [place.buffer, *(access.buffer for access in loads_in(indices))]
 
 
 def _copier(source: Strided, target: Strided) -> Callable[[Index], Store]:

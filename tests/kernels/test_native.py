@@ -11,7 +11,7 @@ import torch
 from autodiff.ir import ops
 from autodiff.ir.builder import build_block, builder
 from autodiff.ir.errors import RunError
-from autodiff.ir.ops.control import UNBOUNDED
+from autodiff.ir.ops.control import UNBOUNDED, counted_loop
 from autodiff.ir.terms import matrix_transpose
 from autodiff.ir.types import CPU, INT
 from autodiff.runtime.executable import Executable
@@ -149,6 +149,28 @@ def test_a_carried_buffer_is_updated_in_place_and_its_input_is_not():
     kinds = {node.kind for node in Executable(graph).graph.walk()}
     assert "prim::Overwrite" in kinds and "aten::select_scatter" not in str(Executable(graph).graph)
     assert_like_interpreter(graph, table)
+
+
+def test_a_carried_row_is_looked_up_before_its_carried_index_moves_on():
+    def body(table, row):
+        return counted_loop(5, [1, row], lambda _, i, row: [i * 3 % 7, table.select(0, i)]).finals
+
+    inputs = torch.randn(7, 4), torch.randn(4)
+    assert_like_interpreter(build(body, *inputs), *inputs)
+
+
+def test_a_matrix_picked_by_data_is_packed_again_after_it_is_overwritten():
+    def body(weights, x, picks):
+        def step(t, weights, x):
+            i = picks.select(0, t).item()
+            y = x.mm(weights.select(0, i)).tanh()
+            weights = weights.select_scatter(y.window(0, 0, 37), 0, t)
+            return [weights, y.mm(weights.select(0, i)).tanh()]
+
+        return counted_loop(3, [weights, x], step).finals
+
+    inputs = torch.randn(3, 37, 37).double(), torch.randn(200, 37).double(), torch.tensor([0, 2, 2])
+    assert_like_interpreter(build(body, *inputs), *inputs)
 
 
 def test_inputs_that_kernels_cannot_read_go_to_the_interpreter():

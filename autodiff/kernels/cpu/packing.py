@@ -22,7 +22,6 @@ from autodiff.kernels.description import (
     Store,
     free_symbols,
     load,
-    own_reads,
 )
 
 _NEAR_BYTES = 32 << 10  # A matrix this small stays in the first cache however it is laid out.
@@ -80,8 +79,9 @@ def _plan(
             statement = _plan_product(statement, target, repeats, packs, planned)
         if packs:
             changed = Footprint.of(statement).writes
-            for key in [key for key, pack in packs.items() if own_reads(pack)[0].buffer in changed]:
-                del packs[key]
+            for key, pack in list(packs.items()):
+                if not changed.isdisjoint(Footprint.of(pack).reads):
+                    del packs[key]
         planned.append(statement)
     statements[:] = planned
 

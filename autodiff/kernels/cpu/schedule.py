@@ -80,7 +80,9 @@ class _Scheduler:
         return self.split_leaf(statement)
 
     def split_loop(self, loop: Repeat) -> RowSplit | None:
-        read = self.footprints[loop].reads
+        # A long product adds to its result in several passes, so it reads that too.
+        results = {s.result.buffer for s in walk(loop.body) if isinstance(s, PlannedProduct)}
+        read = self.footprints[loop].reads | results
         for split in loop_splits(loop):
             # Every thread writes a repeated statement's results: fine only if none reads them.
             if any(b in read and not self.is_local(b, split) for b in split.repeated):
