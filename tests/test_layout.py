@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-LAYERS = "ir passes gradients kernels runtime capture inspection api".split()
+LAYERS = "ir passes gradients kernels runtime capture inspection api cli".split()
 
 
 def modules():

@@ -49,7 +49,7 @@ class CompiledModule(Inlined, nn.Module):
         return self.__wrapped__[key]  # type: ignore[index]
 
     def __setitem__(self, key: Any, item: Any) -> None:
-        self.__wrapped__[key] = item  # type: ignore[index]
+        self.__wrapped__[key] = item  # type: ignore[operator]
 
     def __iter__(self) -> Any:
         return iter(self.__wrapped__)  # type: ignore[call-overload]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from autodiff.__main__ import main
-from autodiff.api.commands import PASSES
+from autodiff.cli.options import PASSES
 from autodiff.ir.parser import parse
 
 TEXT = """\
@@ -88,6 +88,28 @@ def test_run(cli):
     assert cli("run") == cli("run") != cli("run", "--seed", "1")
 
 
+def test_numbers_are_read_as_json_python_or_torch_spells_them(cli):
+    for spelling in ("[[NaN, -Infinity]]", " [[nan, -inf],] ", "([NAN, -1e999],)"):
+        printed = cli("run", "--input", f"x={spelling}", "--input", "w=[1., .5]")
+        assert printed.endswith("tensor([[nan, -inf]])\n")
+
+
+def test_a_file_of_doubles_in_either_byte_order_serves_for_floats(cli):
+    numpy.save("x.npy", numpy.array([[1, 2]], dtype=">f8"))
+    assert cli("run", "--input", "x.npy", "--input", "[3, 4]").endswith("tensor([[3., 8.]])\n")
+
+
+def test_a_pickled_object_is_not_loaded(cli):
+    torch.save(io.BytesIO(), "w.pt")
+    assert "w.pt is not plain data" in cli("run", "--input", "w=w.pt", status=1)
+
+
+def test_a_graph_from_a_gpu_runs_without_one(cli, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    text = "graph(%x : Float(1, device=cuda:0)): %y = aten::neg(%x) return (%y)"
+    assert cli("run", "--input", "[2]", text=text).endswith("tensor([-2.])\n")
+
+
 def test_draw(cli, tmp_path):
     assert cli("draw").startswith("digraph")
     assert cli("draw", "--grad", "-o", "g.dot") == ""
@@ -105,6 +127,8 @@ UNTYPED = TEXT.replace("Float(n, 2)", "Tensor").replace("Float(2)", "Tensor")
         (["run", "--input", "z=1"], TEXT, "g.ir:1:1: error: the graph has no input called z"),
         (["run", "--input", "open('f')"], TEXT, "g.ir:1:1: error: \"open('f')\" is not a .npy"),
         (["run", "--input", "w=[1, 2]"], UNTYPED, "g.ir:4:17: error: The size of tensor a (3)"),
+        (["run", "--input", "w=1", "--input", "1=2"], TEXT, "g.ir:1:1: error: the input 1 is"),
+        (["run", "--input", "[[1, 2]]", "--size", "n=2"], TEXT, "g.ir:1:1: error: --size makes"),
         (["run", "--input", "gone.npy"], TEXT, "gone.npy: error: No such file"),
         (["draw", "-o", "g.txt"], TEXT, "g.ir:1:1: error: g.txt does not end in"),
     ],

@@ -2,51 +2,22 @@
 
 from __future__ import annotations
 
-import difflib
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
 
 from autodiff.api.run import run as run_graph
-from autodiff.api.sample_inputs import inputs_for
+from autodiff.cli.inputs import inputs_for
 from autodiff.gradients.differentiate import differentiate
 from autodiff.inspection.draw import draw as draw_graph
 from autodiff.inspection.labels import type_label
 from autodiff.ir.graph import Graph
 from autodiff.ir.types import type_of
-from autodiff.passes import stages
-from autodiff.passes.constants import pool_constants
-from autodiff.passes.cse import eliminate_common_subexpressions
-from autodiff.passes.dce import eliminate_dead_code
-from autodiff.passes.expand import expand_for_kernels
-from autodiff.passes.fusion.fuse import fuse
-from autodiff.passes.loops.hoist import hoist_invariants
-from autodiff.passes.pipeline import Pass, Pipeline
-from autodiff.passes.requires_grad import propagate_requires_grad
-from autodiff.passes.shapes import propagate_shapes
-from autodiff.passes.simplify import fold_constants, simplify
-from autodiff.passes.undefined import lower_grad_of, specialize_undefined
+from autodiff.passes.pipeline import Pipeline
 
 Command: TypeAlias = Callable[[Graph, Namespace], str]
-
-PASSES: dict[str, Pass] = {
-    "shapes": propagate_shapes,
-    "requires-grad": propagate_requires_grad,
-    "dce": eliminate_dead_code,
-    "cse": eliminate_common_subexpressions,
-    "fold": fold_constants,
-    "pool": pool_constants,
-    "simplify": simplify,
-    "undefined": specialize_undefined,
-    "lower-grad-of": lower_grad_of,
-    "hoist": hoist_invariants,
-    "optimize": stages.optimize,
-    "expand": expand_for_kernels,
-    "lower": stages.lower,
-    "fuse": fuse,
-}
 
 _INDEX_FIELDS = (
     "df_input_vjps",
@@ -54,25 +25,6 @@ _INDEX_FIELDS = (
     "df_input_captured_outputs",
     "df_output_vjps",
 )
-
-
-def passes_named(names: str) -> list[Pass]:
-    """A pass goes by its short name, or by that of its function, as the log gives it."""
-    known = {**{step.__name__: step for step in PASSES.values()}, **PASSES}
-    wanted = [name for name in map(str.strip, names.split(",")) if name]
-    for name in wanted:
-        if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {close[0]}? " if close else ""
-            raise ArgumentTypeError(f"unknown pass {name!r}: {hint}Choose from {', '.join(PASSES)}")
-    return [known[name] for name in wanted]
-
-
-def size_setting(text: str) -> tuple[str, int]:
-    name, _, number = text.partition("=")
-    if not number.isdecimal():
-        raise ArgumentTypeError(f"expected a symbol and its value, as in s0=8, not {text!r}")
-    return name, int(number)
 
 
 def show(graph: Graph, options: Namespace) -> str:
@@ -103,7 +55,8 @@ def run(graph: Graph, options: Namespace) -> str:
     lines = []
     for at, (value, item) in enumerate(zip(graph.outputs, outputs, strict=True)):
         kind = type_of(item) if isinstance(item, torch.Tensor) else value.type
-        lines.append(f"{f'%{value.name}' if value.name else at} : {type_label(kind)} = {item}\n")
+        name = f"%{value.name}" if value.name else at
+        lines.append(f"{name} : {type_label(kind)} = {item}\n")
     return "".join(lines)
 
 

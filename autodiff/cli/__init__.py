@@ -1,0 +1,1 @@
+"""The command line, which `autodiff/__main__.py` starts."""
