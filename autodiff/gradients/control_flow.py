@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autodiff.gradients.cotangents import Cotangent, Cotangents, Flag, both, either
+from autodiff.gradients.cotangents import Cotangent, Cotangents, Flag, both, either, in_any_step
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder, facts
 from autodiff.ir.graph import Block, Node, Value
@@ -55,7 +55,9 @@ def reverse_branch(sweep: Sweep, node: Node, sums: Cotangents) -> None:
                 totals.append(_or_zeros(end.get(value), value))
         first, second = flags = [_flag(end.get(value)) for end in ends]
         total = merge(value.type, totals)
-        sums[value] = Cotangent(total, first if first is second else merge(BOOL, flags), True)
+        sums[value] = Cotangent(
+            total, first if first is second else merge(BOOL, flags), zeroed=True
+        )
 
 
 def reverse_loop(sweep: Sweep, loop: Loop, sums: Cotangents) -> None:
@@ -80,6 +82,15 @@ def reverse_loop(sweep: Sweep, loop: Loop, sums: Cotangents) -> None:
         sums.add(initial, starts.get(carried))
 
 
+class _Slice(NamedTuple):
+    """One step's cotangent for the rows that it read from a sequence."""
+
+    sequence: Value
+    visited: Rows
+    row: Value  # Zeros where it is not defined.
+    defined: Flag
+
+
 class _ReverseStep:
     """The body of a reverse loop, under an assumption about which cotangents are defined."""
 
@@ -92,12 +103,12 @@ class _ReverseStep:
         self.index = block.add_parameter(INT)
         self.entering = {
             value: Cotangent(
-                block.add_parameter(value.type), sure or block.add_parameter(BOOL), True
+                block.add_parameter(value.type), sure or block.add_parameter(BOOL), zeroed=True
             )
             for value, sure in always.items()
         }
         self.sums = sums = Cotangents(sweep.active)
-        self.slices: list[tuple[Value, Rows, Value]] = []
+        self.slices: list[_Slice] = []
         # Seeded first, a sum reads (accumulator + a) + b, which can be updated in place.
         sums.update({v: c for v, c in self.entering.items() if v.block is not loop.body})
         with Builder(block, loop.node.location):
@@ -107,15 +118,16 @@ class _ReverseStep:
                 if whole := outer.get(stack):
                     sums.add(stacked, whole._replace(value=ops.select(whole.value, 0, self.index)))
             for node in reversed(loop.body.nodes):
-                sure = len(node.outputs) == 1 and _flag(sums.get(node.output)) is True
-                if sure and (source := sliced_input(loop, node.output)):
-                    self.slices.append((*source, sums[node.output].value))
+                row = sums.get(node.output) if len(node.outputs) == 1 else None
+                if row is not None and (source := sliced_input(loop, node.output)):
+                    self.slices.append(_Slice(*source, row.or_zeros(), row.defined))
                     sweep.reached.add(node.output)
                 else:
                     sweep.step(node, sums)
         sweep.reached.update(value for value in loop.carried if value in sums)
 
     def always_next(self) -> dict[Value, bool]:
+        """The assumption, less what this step fails to keep up for the next."""
         always = dict(self.always)
         for value in self.loop.carried:
             if value in always or value in self.sums:
@@ -124,34 +136,16 @@ class _ReverseStep:
 
     def emit(self, starts: dict[Value, Cotangent], outer: Cotangents) -> dict[Value, Cotangent]:
         """Emit the loop, and update `outer`. Returns the cotangents of the initial values."""
-        loop, block = self.loop, self.block
+        loop = self.loop
         slots = [
             value
             for value, entering in self.entering.items()
             if value.block is loop.body or self.sums[value] is not entering
         ]
-        with Builder(block, loop.node.location):
-            totals = [_or_zeros(self.sums.get(value), value) for value in slots]
         leaving = {value: _flag(self.sums.get(value)) for value in slots}
         flagged = [value for value in slots if self._must_carry_flag(value, leaving)]
-        parameters: list[Any] = [self.entering[value].value for value in slots]
-        parameters += [self.entering[value].defined for value in flagged]
-        block.parameters = [self.index, *parameters]
-        rows = [row for _, _, row in self.slices]
-        results = [True, *totals, *(leaving[value] for value in flagged), *rows]
-        block.set_results(map(builder().value, results))
-
-        initials: list[Any] = [_or_zeros(starts.get(value), value) for value in slots]
-        initials += [_flag(starts.get(value)) for value in flagged]
+        reverse = self._insert_loop(slots, flagged, starts)
         ran = facts().proves_at_most(1, loop.trips) or ops.gt(loop.trips, 0)
-        types = [value.type for value in parameters]
-        types += [stack_type(loop.trips, row.type) for row in rows]
-        attributes = {
-            name: item for name, item in loop.node.attributes.items() if name == "recompute"
-        }
-        attributes.update({} if loop.reverse else {"reverse": True})
-        inputs = [loop.trips, True, *initials]
-        reverse = Loop(builder().insert(ops.loop, inputs, types, [block], **attributes))
 
         final_flags = dict(zip(flagged, reverse.finals[len(slots) :], strict=True))
         ends = {}
@@ -166,14 +160,43 @@ class _ReverseStep:
             if flag is not False:
                 ends[value] = Cotangent(final, flag, zeroed=True)
         outer.update({value: end for value, end in ends.items() if value.block is not loop.body})
-        for (sequence, visited, _), stack in zip(self.slices, reverse.stacks, strict=True):
-            placed = visited.write(zeros_like(sequence), stack)
-            outer.add(sequence, Cotangent(placed, ran, zeroed=True))
+        for part, stack in zip(self.slices, reverse.stacks, strict=True):
+            placed = part.visited.write(zeros_like(part.sequence), stack)
+            defined = ran if part.defined is True else in_any_step(reverse, part.defined)
+            outer.add(part.sequence, Cotangent(placed, defined, zeroed=True))
         return ends
+
+    def _insert_loop(
+        self, slots: list[Value], flagged: list[Value], starts: dict[Value, Cotangent]
+    ) -> Loop:
+        """It carries the cotangents of `slots` and the flags of `flagged`, and stacks the rows."""
+        loop, block = self.loop, self.block
+        parameters: list[Any] = [self.entering[value].value for value in slots]
+        parameters += [self.entering[value].defined for value in flagged]
+        block.parameters = [self.index, *parameters]
+        rows = [part.row for part in self.slices]
+        with Builder(block, loop.node.location):
+            updated = _carried(self.sums, slots, flagged)
+        block.set_results(map(builder().value, [True, *updated, *rows]))
+
+        types = [value.type for value in parameters]
+        types += [stack_type(loop.trips, row.type) for row in rows]
+        attributes = {
+            name: item for name, item in loop.node.attributes.items() if name == "recompute"
+        }
+        attributes.update({} if loop.reverse else {"reverse": True})
+        inputs = [loop.trips, True, *_carried(starts, slots, flagged)]
+        return Loop(builder().insert(ops.loop, inputs, types, [block], **attributes))
 
     def _must_carry_flag(self, value: Value, leaving: dict[Value, Flag]) -> bool:
         flag = self.entering[value].defined
         if not isinstance(flag, Value):
             return False
-        read = bool(flag.uses) or any(other is flag for other in leaving.values())
+        passed_on = *leaving.values(), *(part.defined for part in self.slices)
+        read = bool(flag.uses) or any(other is flag for other in passed_on)
         return read or isinstance(leaving[value], Value)
+
+
+def _carried(sums: dict[Value, Cotangent], slots: list[Value], flagged: list[Value]) -> list[Flag]:
+    totals = [_or_zeros(sums.get(value), value) for value in slots]
+    return [*totals, *(_flag(sums.get(value)) for value in flagged)]

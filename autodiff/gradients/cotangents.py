@@ -11,7 +11,9 @@ from collections.abc import Container
 from typing import NamedTuple, TypeAlias
 
 from autodiff.ir import ops
+from autodiff.ir.builder import Builder
 from autodiff.ir.graph import Value
+from autodiff.ir.ops.control import Loop
 
 Flag: TypeAlias = bool | Value
 
@@ -26,6 +28,14 @@ def both(left: Flag, right: Flag) -> Flag:
     if left is False or right is True or left is right:
         return left
     return right if right is False or left is True else left & right
+
+
+def in_any_step(loop: Loop, flag: Flag) -> Value:
+    """Whether a flag of the loop's body held in some step. The loop carries the answer."""
+    with Builder(loop.body) as body:
+        at = loop.add_carried(body.value(False))
+        loop.set_updated(at, body.value(either(loop.carried[at], flag)))
+    return loop.finals[at]
 
 
 class Cotangent(NamedTuple):

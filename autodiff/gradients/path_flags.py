@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Container, Iterable
 
-from autodiff.gradients.cotangents import Flag, either
+from autodiff.gradients.cotangents import Flag, either, in_any_step
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder
 from autodiff.ir.graph import Block, Graph, Node, Value
@@ -57,6 +57,7 @@ class _Certainty:
             self.run(loop.body)
             return self.of(loop.updated)
 
+        # Step until a state repeats. The body is then judged by what all the states share.
         states, rows, state = [], [], self.of(loop.initials)
         while state not in states:
             states.append(state)
@@ -64,9 +65,10 @@ class _Certainty:
             rows.append(self.of(loop.stacked))
         step(_in_all(states))
         proves = loop.body.graph.facts.proves_at_most
-        least = max(k for k in range(len(states) + 1) if not k or proves(k, loop.trips))
-        finals = _in_all(states[min(least, states.index(state)) :])
-        return *finals, *(any(row[at] for row in rows[:least]) for at in range(len(loop.stacks)))
+        fewest_trips = max(k for k in range(len(states) + 1) if not k or proves(k, loop.trips))
+        finals = _in_all(states[min(fewest_trips, states.index(state)) :])
+        stacks = (any(row[at] for row in rows[:fewest_trips]) for at in range(len(loop.stacks)))
+        return *finals, *stacks
 
 
 def _in_all(rows: list[tuple[bool, ...]]) -> tuple[bool, ...]:
@@ -110,27 +112,15 @@ class _Flags:
             self.flags[output] = node.add_output(BOOL)
 
     def _loop(self, loop: Loop) -> None:
-        carried = zip(loop.carried, loop.initials, loop.updated, loop.finals, strict=True)
-        updates: list[tuple[int, Flag, Value]] = []
-        for value, initial, updated, final in list(carried):
+        places = {}
+        for at, value in enumerate(loop.carried):
             if self.is_doubtful(value):
-                self.flags[value], self.flags[final], at = _carry(loop, self.of(initial))
-                updates.append((at, False, updated))
+                place = places[at] = loop.add_carried(builder().value(self.of(loop.initials[at])))
+                self.flags[value] = loop.carried[place]
+                self.flags[loop.finals[at]] = loop.finals[place]
+        self.run(loop.body)
+        for at, place in places.items():
+            loop.set_updated(place, builder().value(self.of(loop.updated[at])))
         for stack, stacked in zip(loop.stacks, loop.stacked, strict=True):
             if self.is_doubtful(stack):
-                so_far, self.flags[stack], at = _carry(loop, False)
-                updates.append((at, so_far, stacked))
-        self.run(loop.body)
-        with Builder(loop.body) as emitter:
-            for at, before, value in updates:
-                loop.body.end.set_input(at, emitter.value(either(before, self.of(value))))
-
-
-def _carry(loop: Loop, initial: Flag) -> tuple[Value, Value, int]:
-    """Add a carried flag. Returns it, its final value, and its place in the body's results."""
-    node, body, at = loop.node, loop.body, len(loop.body.parameters)
-    node.add_input(builder().value(initial))
-    parameter, final = body.add_parameter(BOOL), Value(BOOL, node)
-    body.set_results([*body.results[:at], parameter, *body.results[at:]])
-    node.outputs.insert(at - 1, final)
-    return parameter, final, at
+                self.flags[stack] = in_any_step(loop, self.of(stacked))

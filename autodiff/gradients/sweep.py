@@ -67,7 +67,11 @@ class Sweep:
             gradients = input_gradients(node, grads, self.active)
         zeroed = {c.value for c in incoming if c is not None and c.zeroed and c.defined is defined}
         for value, gradient in gradients:
-            sums.add(value, Cotangent(gradient, defined, gradient in zeroed))
+            if gradient.node is not None and gradient.op is ops.defined_if:
+                tensor, condition = gradient.node.inputs
+                sums.add(value, Cotangent(tensor, both(defined, condition)))
+            else:
+                sums.add(value, Cotangent(gradient, defined, gradient in zeroed))
 
     def _only_if(
         self, defined: Flag, node: Node, grads: Sequence[Value | None]

@@ -16,7 +16,7 @@ foreign = declare("prim::Foreign[name, function](Any... inputs) -> Any...", {PUR
 """A torch function that has no formula of ours, and that torch's autograd can differentiate.
 
 `function(*inputs)` returns new tensors. The attribute `binds` lists the symbols of those output
-sizes that depend on data, and `flat_in` the positions of the inputs whose gradient is None.
+sizes that depend on data. With `may_give_none`, only a run tells which inputs get a gradient.
 """
 
 python_call = declare("prim::PythonCall[name, function](Any... inputs) -> Any...", (), _call)

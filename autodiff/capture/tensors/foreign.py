@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -43,8 +44,28 @@ def call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str,
     return _ForeignCall(tracer, function, args, kwargs).capture()
 
 
+def _is_builtin(function: Any) -> bool:
+    """Whether this is one of torch's own ops, and not one that a user or a library registered."""
+    overloads = getattr(function, "overloadpacket", function)
+    return getattr(overloads, "_qualified_op_name", "aten::").startswith("aten::")
+
+
 def _is_tensor(item: Any) -> bool:
     return isinstance(item, Value) and isinstance(item.type, TensorType)
+
+
+def _gives_none(probe: Probe) -> bool:
+    """Whether some output sends no gradient to an argument that requires one. It runs backward."""
+    taped = [x for x in probe.arguments if getattr(x, "requires_grad", False)]
+    outputs = [x for x in probe.outputs if getattr(x, "requires_grad", False)]
+    with warnings.catch_warnings(action="ignore"):
+        for output in outputs:
+            with contextlib.suppress(RuntimeError):  # It may have no derivative.
+                total = output.abs().sum()
+                found = torch.autograd.grad(total, taped, retain_graph=True, allow_unused=True)
+                if any(gradient is None for gradient in found):
+                    return True
+    return False
 
 
 def _allocate_like(value: Value, layout: Layout) -> View:
@@ -66,6 +87,7 @@ def _allocate_like(value: Value, layout: Layout) -> View:
 class _ForeignCall:
     def __init__(self, tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.tracer, self.name = tracer, name_of(function)
+        self.is_builtin = _is_builtin(function)
         given = leaves_of((args, kwargs))
         leaves = operands(tracer, self.name, given)
         slots = tuple(at for at, leaf in enumerate(leaves) if isinstance(leaf, (Value, Expr)))
@@ -136,8 +158,7 @@ class _ForeignCall:
         """A filling that works, and its probe; then others, if sizes may depend on data."""
         values = self._assignment()
         elements = sum(example_size(specimen.kind.numel) for specimen in self.specimens.values())
-        builtin = getattr(self.call.function, "namespace", "aten") == "aten"
-        cheap = builtin and elements < _SMALL and (self.specimens or self.device == CPU)
+        cheap = self.is_builtin and elements < _SMALL and (self.specimens or self.device == CPU)
         varies = any(isinstance(x, Value) and not _is_tensor(x) for x in self.inputs)
         found: dict[str, Probe] = {}
         errors = []
@@ -226,7 +247,7 @@ class _ForeignCall:
         call: TorchCall,
         inputs: Sequence[Any],
         types: Sequence[Type],
-        flat_in: tuple[int, ...] = (),
+        may_give_none: bool = False,
     ) -> list[Value]:
         sizes = [size for kind in types if isinstance(kind, TensorType) for size in kind.sizes]
         binds = tuple(self.bound.values())
@@ -248,8 +269,8 @@ class _ForeignCall:
         )
         if binds:
             node.attributes["binds"] = binds
-        if flat_in:
-            node.attributes["flat_in"] = flat_in
+        if may_give_none:
+            node.attributes["may_give_none"] = True
         return [
             stop_gradient(value) if value.type.requires_grad and not kind.requires_grad else value
             for value, kind in zip(node.outputs, types, strict=False)
@@ -280,7 +301,7 @@ class _ForeignCall:
             copied = {at: self.specimens[at].layout.order for at in probe.written}
             call = TorchCall(self.call, copied, probe.written, tuple(kept), draws_on)
             kinds = [kind for at, kind in enumerate(types) if kind is not None and at in kept]
-            values = self._emit(call, self.inputs, kinds, self._without_gradient(probe))
+            values = self._emit(call, self.inputs, kinds, self._may_give_none(probe))
             for at, value in zip(kept, values, strict=True):
                 if at >= count:
                     self._write_back(probe, probe.written[at - count], value)
@@ -293,12 +314,17 @@ class _ForeignCall:
                     results[at] = self.tracer.numbers.from_value(value)
         return fill(probe.result, results)
 
-    def _without_gradient(self, probe: Probe) -> tuple[int, ...]:
-        """Some ops cut their backward short when an argument is empty."""
-        if probe.written or all(s.kind.numel != 0 for s in self.specimens.values()):
-            return ()
-        with self.tracer.outside():
-            return probe.without_gradient()
+    def _may_give_none(self, probe: Probe) -> bool:
+        """In torch's own ops that does not depend on data, so the probe's backward tells.
+
+        Flags for gradients that are always defined would slow the rest of the backward pass.
+        """
+        if not any(specimen.kind.requires_grad for specimen in self.specimens.values()):
+            return False
+        if probe.written or not self.is_builtin:
+            return True
+        with self.tracer.outside(), torch._C._DisableAutocast():
+            return _gives_none(probe)
 
     def _aliased_input(self, probe: Probe, output: Any) -> int | None:
         if not isinstance(output, torch.Tensor):

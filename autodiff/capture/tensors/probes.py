@@ -43,17 +43,6 @@ class Probe(NamedTuple):
     def reads_data(self) -> bool:
         return bool(self.tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
 
-    def without_gradient(self) -> tuple[int, ...]:
-        """The arguments whose gradient is None, though they require one. It runs backward."""
-        outputs = [x for x in self.outputs if getattr(x, "requires_grad", False)]
-        taped = {at: x for at, x in enumerate(self.arguments) if getattr(x, "requires_grad", False)}
-        seeds = list(map(torch.ones_like, outputs))
-        try:
-            found = torch.autograd.grad(outputs, list(taped.values()), seeds, allow_unused=True)
-        except (RuntimeError, ValueError):  # The op has no derivative, or nothing to take one of.
-            return ()
-        return tuple(at for at, gradient in zip(taped, found, strict=True) if gradient is None)
-
     @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.tags

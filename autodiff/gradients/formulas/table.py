@@ -14,6 +14,7 @@ Formula = Callable[..., Gradients]
 """`formula(grad, result, *args, **attributes)`, with constants as Python values.
 
 For an op with many outputs `grad` and `result` are tuples, and an undefined gradient is None.
+A gradient that only some runs define is the result of `defined_if`.
 The sweep undoes broadcasting and casts to each input's dtype; DCE drops what nobody asked for.
 """
 
