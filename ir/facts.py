@@ -104,6 +104,7 @@ class SizeFacts:
     # Decisions guard what they cannot prove.
 
     def decide(self, condition: Condition) -> bool:
+        """Raises `UndecidableError` if that needs a guard which cannot be added."""
         if self.proves(condition):
             return True
         opposite = negate(condition)

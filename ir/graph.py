@@ -215,10 +215,20 @@ class Block:
                 yield from block.walk()
 
     def free_values(self) -> list[Value]:
+        """The values from outside that the block uses, constants included."""
         used = [value for node in (*self.nodes, self.end) for value in node.operands()]
         return [value for value in dict.fromkeys(used) if value.block is not self]
 
+    def move_out(self, before: Node, arguments: Sequence[Value] = ()) -> list[Value]:
+        """Move the nodes in front of `before`, to run on `arguments`, and return the results."""
+        for parameter, argument in zip(self.parameters, arguments, strict=True):
+            parameter.replace_uses(argument)
+        for node in self.nodes:
+            node.move_before(before)
+        return list(self.results)
+
     def discard(self) -> None:
+        """Give up the block's uses of values, so that it can be dropped."""
         for node in (self.end, *reversed(self.nodes)):
             for block in node.blocks:
                 block.discard()
@@ -251,6 +261,7 @@ class Graph:
         return self.block.walk()
 
     def constant(self, item: Any) -> Value:
+        """The pooled constant that holds `item`."""
         item = tuple(item) if isinstance(item, (list, tuple)) else item
         key = constant_key(item)
         value = self._constants.get(key)
@@ -274,6 +285,16 @@ class Graph:
         return print_graph(self)
 
     __repr__ = __str__
+
+
+def nested_nodes(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes and those in their blocks, with the nodes that return the blocks' results."""
+    found = []
+    for node in nodes:
+        found.append(node)
+        for block in node.blocks:
+            found += nested_nodes([*block.nodes, block.end])
+    return found
 
 
 def constant_key(item: Any) -> Any:

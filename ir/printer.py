@@ -8,21 +8,19 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from autodiff.ir.graph import Block, Graph, Node, Value, constant_key
+from autodiff.ir.graph import Block, Graph, Node, Value, constant_key, nested_nodes
 from autodiff.ir.ops.registry import CONSTANT
-from autodiff.ir.sizes import UNKNOWN, Atom, Expr, Size, Symbol, as_symbol
+from autodiff.ir.sizes import Expr, Symbol, SymbolNamer, format_size
 from autodiff.ir.types import ListType, ScalarType, TensorType, Type
 
 RESERVED_WORDS = frozenset({"True", "False", "None", "inf", "nan"})
 # A subgraph is printed after its graph. A runner is machine code, made from the subgraph.
 _UNLISTED_ATTRIBUTES = ("Subgraph", "runner")
-
-SymbolNamer = Callable[[Symbol], str]
 
 
 def print_graph(graph: Graph) -> str:
@@ -38,33 +36,6 @@ def print_graph(graph: Graph) -> str:
 def _symbol_name(symbol: Symbol) -> str:
     name = re.sub(r"\W", "_", symbol.name, flags=re.ASCII)
     return name if name.isidentifier() else f"s{name}"
-
-
-def format_size(size: Size, name: SymbolNamer = _symbol_name) -> str:
-    """Terms are ordered by their text, so the order in which symbols were made doesn't show."""
-    if isinstance(size, int) or size is UNKNOWN:
-        return str(size)
-    terms = [
-        (sorted(_format_atom(atom, name) for atom in monomial), coefficient)
-        for monomial, coefficient in size.terms.items()
-    ]
-    text = ""
-    for factors, coefficient in sorted(terms, key=lambda term: (-len(term[0]), term[0])):
-        if abs(coefficient) != 1 or not factors:
-            factors.insert(0, str(abs(coefficient)))
-        sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
-        text += sign + "*".join(factors)
-    return text
-
-
-def _format_atom(atom: Atom, name: SymbolNamer) -> str:
-    if isinstance(atom, Symbol):
-        return name(atom)
-    sides = [(format_size(side, name), side) for side in (atom.left, atom.right)]
-    if atom.function == "max":
-        return f"max({', '.join(sorted(text for text, _ in sides))})"
-    top, bottom = (t if isinstance(s, int) or as_symbol(s) else f"({t})" for t, s in sides)
-    return f"({top} // {bottom})"
 
 
 def format_type(kind: Type, name: SymbolNamer = _symbol_name) -> str:
@@ -132,13 +103,6 @@ class _Names:
         return self._names[key]
 
 
-def _in_text_order(block: Block) -> Iterator[Node]:
-    for node in (*block.nodes, block.end):
-        yield node
-        for inner in node.blocks:
-            yield from _in_text_order(inner)
-
-
 def _identity(value: Value) -> Any:
     """Equal constants are one value in the text."""
     if value.node is not None and value.node.op is CONSTANT:
@@ -171,7 +135,7 @@ class _GraphPrinter:
         return ", ".join(map(self._name, values))
 
     def _constants(self, graph: Graph) -> list[Node]:
-        nodes = list(_in_text_order(graph.block))
+        nodes = nested_nodes([*graph.nodes, graph.block.end])
         used = [value for node in nodes for value in node.inputs if value.op is CONSTANT]
         unused = [node.output for node in nodes if node.op is CONSTANT and not node.output.uses]
         unused.sort(key=lambda value: (str(value.type), value.name or "", _sort_text(value)))

@@ -65,6 +65,7 @@ class Apply:
 
 Atom: TypeAlias = Symbol | Apply
 Monomial: TypeAlias = tuple[Atom, ...]
+SymbolNamer: TypeAlias = Callable[[Symbol], str]
 
 
 class Expr:
@@ -338,14 +339,16 @@ def hint_of(size: Size) -> int | None:
     return value if isinstance(value, int) else None
 
 
-def format_size(size: Size, name: Callable[[Symbol], str] = lambda symbol: symbol.name) -> str:
-    """Text that is both IR and Python."""
+def format_size(size: Size, name: SymbolNamer = lambda symbol: symbol.name) -> str:
+    """Text that is both IR and Python. The order in which symbols were made does not show."""
     if isinstance(size, int):
         return str(size)
+    terms = [
+        (sorted(_format_atom(atom, name) for atom in monomial), coefficient)
+        for monomial, coefficient in size.terms.items()
+    ]
     text = ""
-    for monomial in sorted(size.terms, key=lambda m: (-len(m), [atom.order for atom in m])):
-        coefficient = size.terms[monomial]
-        factors = [_format_atom(atom, name) for atom in monomial]
+    for factors, coefficient in sorted(terms, key=lambda term: (-len(term[0]), term[0])):
         if abs(coefficient) != 1 or not factors:
             factors.insert(0, str(abs(coefficient)))
         sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
@@ -353,11 +356,11 @@ def format_size(size: Size, name: Callable[[Symbol], str] = lambda symbol: symbo
     return text
 
 
-def _format_atom(atom: Atom, name: Callable[[Symbol], str]) -> str:
+def _format_atom(atom: Atom, name: SymbolNamer) -> str:
     if isinstance(atom, Symbol):
         return name(atom)
     sides = [(format_size(side, name), side) for side in (atom.left, atom.right)]
     if atom.function == "max":
-        return f"max({sides[0][0]}, {sides[1][0]})"
+        return f"max({', '.join(sorted(text for text, _ in sides))})"
     top, bottom = (t if isinstance(s, int) or as_symbol(s) else f"({t})" for t, s in sides)
     return f"({top} // {bottom})"

@@ -42,12 +42,14 @@ def _fail(node: Node, problem: str) -> NoReturn:
 
 
 class Verifier:
+    """`run` checks the whole graph. The reader calls the checks of one node as it adds each."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.visible: set[Value] = set()
         self.defined: list[Value] = []
         self.seen: set[Node] = set()
-        self.unbound: set[Symbol] = set()
+        self.unbound: set[Symbol] = set()  # Those whose defining node is not yet in scope.
 
     def run(self) -> None:
         for node in self.graph.walk():

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import torch
+
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.ops.registry import COSTLY, POINTWISE, VIEW
 from autodiff.ir.types import ScalarType, TensorType
 from autodiff.passes.loops.analysis import cannot_fail, has_undefined_values, loops_in
-from autodiff.passes.rules.folding import move_out
 
 _MOST_NODES = 8
 
@@ -22,14 +23,14 @@ def flatten_small_branches(graph: Graph) -> bool:
         return False
     for node in branches:
         with Builder(node):
-            then, otherwise = (move_out(arm, (), node) for arm in node.blocks)
+            then, otherwise = (arm.move_out(node) for arm in node.blocks)
             condition = node.inputs[0]
             node.replace_with([ops.where(condition, *p) for p in zip(then, otherwise, strict=True)])
     return True
 
 
 def _is_small(node: Node) -> bool:
-    if node.op is not ops.if_:
+    if node.op is not ops.if_ or node.inputs[0].dtype != torch.bool or "binds" in node.attributes:
         return False
     inner = [inner for arm in node.blocks for inner in arm.nodes]
     if sum(VIEW not in each.op.traits for each in inner) > _MOST_NODES:

@@ -2,20 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from autodiff.ir.graph import Graph, Node, Value
+from autodiff.ir.graph import Graph, Node, Value, nested_nodes
 from autodiff.ir.ops.registry import CONSTANT
-
-
-def nested_nodes(nodes: Iterable[Node]) -> list[Node]:
-    """The nodes and those in their blocks, with the nodes that return the blocks' results."""
-    found = []
-    for node in nodes:
-        found.append(node)
-        for block in node.blocks:
-            found += nested_nodes([*block.nodes, block.end])
-    return found
 
 
 def copy_constants(part: list[Node]) -> list[Node]:

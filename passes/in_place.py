@@ -8,6 +8,7 @@ on a loop, the positions of such values; `reuses` lists those whose initial valu
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder
@@ -19,8 +20,13 @@ from autodiff.ir.ops.registry import PURE, VIEW
 _SLICE_OF = {ops.select_scatter: ops.select, ops.window_scatter: ops.window}
 _SCATTERS = {*_SLICE_OF, ops.scatter_add, ops.scatter_put}
 
-Link = tuple[Node, int, Value]
-"""A node, which of its outputs is the updated buffer, and the buffer before it."""
+
+class Link(NamedTuple):
+    """Output number `at` of the node `update` is `buffer`, changed."""
+
+    update: Node
+    at: int
+    buffer: Value
 
 
 def update_in_place(graph: Graph) -> None:
@@ -64,13 +70,13 @@ def _chain(end: Value, start: Value | None, block: Block | None = None) -> list[
             before, inner = sources.pop(), [link for _, found in arms for link in found or ()]
         else:
             return None
-        links += [*inner, (node, at, before)]
+        links += [*inner, Link(node, at, before)]
         end = before
     return links if start is None or end is start else None
 
 
 def _origin(end: Value, links: list[Link]) -> Value:
-    return links[-1][2] if links else end
+    return links[-1].buffer if links else end
 
 
 def _returned_twice(value: Value) -> bool:
@@ -83,6 +89,7 @@ def _is_end(node: Node) -> bool:
 
 
 def _aliases(value: Value) -> Iterator[Value]:
+    """The value, and the views of it at any remove."""
     yield value
     for node, position in list(value.uses):
         if VIEW in node.op.traits and position == 0:
@@ -124,6 +131,7 @@ def _can_clear_readers(link: Link) -> bool:
 
 
 def _is_available(value: Value, update: Node, buffer: Value) -> bool:
+    """Whether `value` is there at the update, or cheap to compute there."""
     if value is buffer or _precedes(value, update):
         return True
     node = value.node
@@ -162,7 +170,7 @@ def _protect_results(loop: Loop, at: int) -> None:
     with Builder(loop.body):
         for other, value in enumerate(loop.updated):
             if other != at and value in shared:
-                loop.body.end.set_input(1 + other, ops.clone(value))
+                loop.set_updated(other, ops.clone(value))
 
 
 def _rewrite(link: Link) -> None:

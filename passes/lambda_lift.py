@@ -7,11 +7,10 @@ from collections.abc import Collection, Iterable
 import torch
 from attrs import define
 
-from autodiff.ir.graph import Graph, Node, Value
+from autodiff.ir.graph import Graph, Node, Value, nested_nodes
 from autodiff.ir.sizes import Expr, Symbol
 from autodiff.ir.symbols import bound_by, symbols_defined, symbols_used
 from autodiff.ir.types import ScalarType, Type
-from autodiff.passes.constants import nested_nodes
 
 
 @define(eq=False)

@@ -31,9 +31,7 @@ class Pipeline:
         if self.only_if is not None and not self.only_if(graph):
             return False
         changed = False
-        settled = (
-            0  # How many passes have run since the last change, the one that made it included.
-        )
+        settled = 0  # The passes run since the last change, with the one that made it.
         with graph.facts.frozen():
             for step in self.passes * self.rounds:
                 if settled == len(self.passes):

@@ -5,15 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder
-from autodiff.ir.facts import SizeFacts
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.registry import CONSTANT, PURE, Op, Trait
-from autodiff.ir.types import ListType, ScalarType, TensorType, Type, is_complete
-
-SEARCH_LIMIT = 64
-"""How many parts or earlier nodes a rule may look at, which keeps a pass linear."""
+from autodiff.passes.patterns import fits, is_plain
 
 Rule: TypeAlias = Callable[..., Any]
 """Takes a node and its arguments, and returns None or what stands for its output or outputs."""
@@ -106,6 +101,7 @@ def _apply_first(node: Node, matching: list[_Entry]) -> list[Node] | None:
 
 
 def _replace(node: Node, values: Sequence[Value]) -> bool:
+    """Whether that changed anything. The node stays if one of `values` is its own output."""
     pairs = [(old, new) for old, new in zip(node.outputs, values, strict=True) if old is not new]
     sizes = builder().graph.facts
     if not node.blocks and not all(fits(sizes, new.type, old.type) for old, new in pairs):
@@ -133,59 +129,3 @@ def erase_unused(nodes: Iterable[Node | None]) -> None:
         if pure and not any(value.uses for value in node.outputs):
             pending += [value.node for value in node.inputs]
             node.erase()
-
-
-def fits(sizes: SizeFacts, new: Type, old: Type) -> bool:
-    if isinstance(new, TensorType) and isinstance(old, TensorType):
-        if new.dtype != old.dtype or new.device != old.device:
-            return False
-        return new.sizes == old.sizes or sizes.proves_equal(new.sizes, old.sizes)
-    if isinstance(new, ScalarType) and isinstance(old, ScalarType):
-        return new.dtype == old.dtype
-    return new == old or not is_complete(old)
-
-
-def is_plain(node: Node) -> bool:
-    """Whether its types are all known, and its lists and dimensions constant."""
-    parameters = node.op.parameters
-    if len(node.inputs) < len(parameters) - node.op.variadic:
-        return False
-    for at, value in enumerate(node.inputs):
-        kind = value.type
-        if (type(kind) is TensorType and is_complete(kind)) or value.is_constant:
-            continue
-        if not is_complete(kind) or isinstance(kind, ListType):
-            return False
-        if at < len(parameters) and parameters[at].name in ("dim", "keepdim", "length", "step"):
-            return False
-    return all([is_complete(value.type) for value in node.outputs])
-
-
-def made_by(value: Any, *candidates: Op) -> Node | None:
-    """The plain node that computes `value`, if its op is one of these and it is not too wide."""
-    node = value.node if isinstance(value, Value) else None
-    if node is None or node.op not in candidates:
-        return None
-    return node if len(node.inputs) + len(node.outputs) <= SEARCH_LIMIT and is_plain(node) else None
-
-
-def fill_of(value: Any) -> Any:
-    """The constant that all elements of a `prim::Full` have, or None."""
-    full = made_by(value, ops.full)
-    return full.inputs[1].literal if full is not None and full.inputs[1].is_constant else None
-
-
-def is_zeros(value: Any) -> bool:
-    return fill_of(value) == 0
-
-
-def is_used_once(value: Value) -> bool:
-    """Whether it has a single use, which is in the block that is being written."""
-    return len(value.uses) == 1 and value.block is builder().block
-
-
-def may_drop(*values: Any) -> bool:
-    """Whether a rule may stop reading these. That would turn a gradient of zeros into None."""
-    return not builder().graph.differentiable or not any(
-        isinstance(value, Value) and value.type.requires_grad for value in values
-    )

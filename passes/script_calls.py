@@ -94,7 +94,8 @@ def emit_call(call: TorchCall, inputs: Sequence[Any]) -> Any:
     keywords.pop("inplace", None)
     if isinstance(keywords.get("reduction"), int):
         keywords["reduction"] = _REDUCTIONS[keywords["reduction"]]
-    return attempt(lambda: emit(*args, **keywords))
+    with torch._C._DisableAutocast():  # What text means does not depend on where it is read.
+        return attempt(lambda: emit(*args, **keywords))
 
 
 def attempt(emit: Callable[[], Any]) -> Any:

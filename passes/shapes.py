@@ -86,6 +86,7 @@ def _known(value: Value) -> Any:
 
 
 def _is_open(item: Any) -> bool:
+    """Whether core ops cannot take this argument: its type is incomplete, or complex."""
     if isinstance(item, list):
         return any(map(_is_open, item))
     if not isinstance(item, Value):

@@ -101,6 +101,6 @@ def _make_undefined(node: Node, known: dict[Value, bool | None]) -> None:
 
 
 def _inline(node: Node, block: Block, known: dict[Value, bool | None]) -> None:
-    moved = [inner.move_before(node) for inner in block.nodes]
-    node.replace_with(list(block.results))
+    moved = block.nodes
+    node.replace_with(block.move_out(node))
     _specialize(moved, known)

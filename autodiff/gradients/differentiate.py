@@ -13,10 +13,10 @@ from autodiff.gradients.untyped import deferred_gradient, needs_deferring, prepa
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder
 from autodiff.ir.cloning import inline_block
-from autodiff.ir.graph import Block, Graph, Node, Value
+from autodiff.ir.graph import Block, Graph, Node, Value, nested_nodes
 from autodiff.ir.ops.registry import CONSTANT
 from autodiff.ir.terms import zeros_like
-from autodiff.passes.constants import copy_constants, nested_nodes, pool_constants
+from autodiff.passes.constants import copy_constants, pool_constants
 from autodiff.passes.dce import eliminate_dead_code
 from autodiff.passes.lambda_lift import Gradient, Joint, captured_values, lambda_lift
 from autodiff.passes.requires_grad import propagate_requires_grad, values_requiring_grad

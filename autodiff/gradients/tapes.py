@@ -14,14 +14,13 @@ import torch
 from autodiff.gradients import costs
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder
-from autodiff.ir.graph import Block, Node, Value
+from autodiff.ir.graph import Block, Node, Value, nested_nodes
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import CONSTANT
 from autodiff.ir.sizes import Symbol
 from autodiff.ir.symbols import symbols_defined, symbols_used
 from autodiff.ir.terms import zeros_like
 from autodiff.ir.types import ScalarType, TensorType, symbols_in
-from autodiff.passes.constants import nested_nodes
 from autodiff.passes.min_cut import NEVER, choose_recomputed
 
 _ZEROS = {torch.bool: False, torch.int64: 0, torch.float64: 0.0, torch.complex128: 0j}

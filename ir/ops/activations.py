@@ -136,4 +136,4 @@ def binary_cross_entropy(x: Value, target: Value) -> Value:
     function=lambda x, target: F.binary_cross_entropy_with_logits(x, target, reduction="none"),
 )
 def logit_cross_entropy(x: Value, target: Value) -> Value:
-    return (1 - target) * x - (ops.minimum(x, 0) - (-x.abs()).exp().log1p())
+    return (1 - target) * x - log_sigmoid(x)

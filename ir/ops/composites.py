@@ -13,7 +13,7 @@ from autodiff.ir.graph import Value
 from autodiff.ir.ops.pointwise import Result, pointwise, pow
 from autodiff.ir.ops.registry import COSTLY, Op, Trait, expansion_of
 from autodiff.ir.ops.rules import promote
-from autodiff.ir.types import AnyTensorType, ScalarType, TensorType, type_of
+from autodiff.ir.types import AnyTensorType, ScalarType, TensorType, is_tensor, type_of
 
 LN2 = math.log(2)
 SPLITS_TIES = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
@@ -23,7 +23,7 @@ nothing at a bound that is a number."""
 
 def is_tensor_value(operand: Any) -> bool:
     """Whether `operand` is a tensor, 0-d or not, as opposed to a number."""
-    return isinstance(operand, Value) and isinstance(operand.type, (TensorType, AnyTensorType))
+    return isinstance(operand, Value) and is_tensor(operand.type)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

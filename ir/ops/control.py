@@ -50,6 +50,7 @@ def assert_(sizes: SizeFacts, condition: Any, message: str, protects: bool = Fal
 
 
 def has_effects(node: Node) -> bool:
+    """Whether the node, or one inside it, must keep its order among others like it."""
     if PURE not in node.op.traits:
         return True
     blocks = node.blocks if node.subgraph is None else [node.subgraph.block]
@@ -139,15 +140,22 @@ def stack_type(trips: Size, step: Any) -> TensorType:
 
 
 def counted_loop(
-    trips: Size, initials: Sequence[Any], body: Callable[..., Sequence[Any]], **attributes: Any
+    trips: Size,
+    initials: Sequence[Any],
+    body: Callable[..., Sequence[Any]],
+    types: Sequence[Type] | None = None,
+    **attributes: Any,
 ) -> Loop:
-    """Emit a loop. `body(index, *carried)` returns the updated values, then the stacked ones."""
+    """Emit a loop. `body(index, *carried)` returns the updated values, then the stacked ones.
+
+    The carried values have the types of `initials`, unless `types` are given.
+    """
     starts = [builder().value(initial) for initial in initials]
-    types = [start.type for start in starts]
+    types = [start.type for start in starts] if types is None else types
     block = build_block([INT, *types], lambda *parameters: [True, *body(*parameters)])
     stacks = [stack_type(trips, value.type) for value in block.results[1 + len(starts) :]]
     return Loop(
-        builder().insert(loop, [trips, True, *starts], types + stacks, [block], **attributes)
+        builder().insert(loop, [trips, True, *starts], [*types, *stacks], [block], **attributes)
     )
 
 

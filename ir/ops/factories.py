@@ -9,6 +9,7 @@ import torch
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.facts import SizeFacts
 from autodiff.ir.ops.registry import GENERIC, NO_GRADIENT, PURE, op
+from autodiff.ir.ops.views import check_sizes
 from autodiff.ir.sizes import Expr, Size
 from autodiff.ir.types import (
     BOOL,
@@ -25,8 +26,7 @@ from autodiff.ir.types import (
 def made_type(
     sizes: SizeFacts, shape: tuple[Size, ...], dtype: torch.dtype, device: torch.device
 ) -> TensorType:
-    for length in shape:
-        sizes.require_at_most(0, length, f"the size {length} is negative")
+    check_sizes(sizes, shape)
     return TensorType(shape, dtype, device)
 
 

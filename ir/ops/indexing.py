@@ -14,7 +14,7 @@ import torch
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.facts import SizeFacts
 from autodiff.ir.ops.registry import PURE, declare, op
-from autodiff.ir.ops.rules import broadcast, same_device, same_dtype
+from autodiff.ir.ops.rules import broadcast, same_device
 from autodiff.ir.ops.views import check_fits
 from autodiff.ir.types import TensorType
 
@@ -32,11 +32,7 @@ def _gathered(sizes: SizeFacts, x: TensorType, *indices: TensorType) -> TensorTy
 def _scattered(
     sizes: SizeFacts, x: TensorType, source: TensorType, *indices: TensorType
 ) -> TensorType:
-    slots = _gathered(sizes, x, *indices)
-    same_dtype(x, source)
-    same_device(x, source)
-    for wanted, given in zip(slots.sizes, source.sizes_of_rank(slots.rank), strict=True):
-        sizes.require_equal(wanted, given, "the sizes of the indexed part and of the source")
+    check_fits(sizes, _gathered(sizes, x, *indices), source)
     return x
 
 

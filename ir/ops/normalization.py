@@ -15,7 +15,7 @@ from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import widen
 from autodiff.ir.ops.reductions import average, reduced_type
 from autodiff.ir.ops.registry import COSTLY, PURE, REDUCTION, Op, declare, expansion_of, op
-from autodiff.ir.ops.views import check_dim
+from autodiff.ir.ops.views import same_type_along
 from autodiff.ir.types import TensorType
 
 
@@ -25,14 +25,9 @@ def has_elements(x: Value, dims: Sequence[int]) -> bool:
     return known and all(facts().proves_at_most(1, x.sizes[dim]) for dim in dims)
 
 
-def _same_type(sizes: SizeFacts, x: TensorType, dim: int) -> TensorType:
-    check_dim(x, dim)
-    return x
-
-
 def _softmax_op(name: str, finish: Callable[[Value, Value, Value], Value]) -> Op:
     signature = f"prim::{name.title().replace('_', '')}(Tensor x, int dim) -> Tensor"
-    declared = declare(signature, {PURE, COSTLY}, getattr(torch, name), _same_type)
+    declared = declare(signature, {PURE, COSTLY}, getattr(torch, name), same_type_along)
 
     @expansion_of(declared)
     def expand(x: Value, dim: int) -> Value | None:

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from autodiff.ir import ops
-from autodiff.ir.builder import facts
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.facts import SizeFacts
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.registry import GENERIC, NO_GRADIENT, PURE, REDUCTION, Op, declare, op
-from autodiff.ir.ops.views import check_dim
+from autodiff.ir.ops.views import check_dim, unless_same_sizes
 from autodiff.ir.sizes import UNKNOWN, Size, product
 from autodiff.ir.types import TENSOR, TensorType, Type
 
@@ -89,16 +88,11 @@ argmax, argmin = (
 )
 
 
-def _unless_nothing_to_sum(x: Value, size: Any) -> Any:
-    known = isinstance(x.type, TensorType) and not isinstance(size, Value)
-    return x if known and facts().proves_equal(x.sizes, size) else (x, size)
-
-
 @op(
     "prim::SumToSize(Tensor x, int[] size) -> Tensor",
     {PURE, REDUCTION, GENERIC},
     lambda x, size: x.sum_to_size(size),
-    _unless_nothing_to_sum,
+    unless_same_sizes,
 )
 def sum_to_size(sizes: SizeFacts, x: Type, size: tuple[Size, ...] | Type) -> Type:
     """Undoes broadcasting."""

@@ -13,13 +13,8 @@ from autodiff.ir.facts import SizeFacts
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.control import counted_loop
 from autodiff.ir.ops.registry import PURE, Op, declare, expansion_of, op
-from autodiff.ir.ops.views import check_dim, replace_at
+from autodiff.ir.ops.views import replace_at, same_type_along
 from autodiff.ir.types import CPU, TensorType
-
-
-def _scanned(sizes: SizeFacts, x: TensorType, dim: int, *_: bool) -> TensorType:
-    check_dim(x, dim)
-    return x
 
 
 def _as_loop(
@@ -52,7 +47,7 @@ def _running(name: str, step: Callable[[Value, Value], Value], start: int) -> Op
         return scan(x, dim, dtype=x.dtype)
 
     signature = f"prim::{name.title()}(Tensor x, int dim, bool reverse=False) -> Tensor"
-    declared = declare(signature, {PURE}, eager, _scanned)
+    declared = declare(signature, {PURE}, eager, same_type_along)
 
     @expansion_of(declared)
     def expand(x: Value, dim: int, reverse: bool) -> Value | None:
@@ -66,7 +61,7 @@ def _running(name: str, step: Callable[[Value, Value], Value], start: int) -> Op
 cumsum = _running("cumsum", lambda total, x: total + x, 0)
 cumprod = _running("cumprod", lambda total, x: total * x, 1)
 logcumsumexp = declare(
-    "aten::logcumsumexp(Tensor x, int dim) -> Tensor", {PURE}, torch.logcumsumexp, _scanned
+    "aten::logcumsumexp(Tensor x, int dim) -> Tensor", {PURE}, torch.logcumsumexp, same_type_along
 )
 
 
@@ -100,7 +95,7 @@ def recurrence(
     sizes: SizeFacts, decay: TensorType, source: TensorType, dim: int, reverse: bool
 ) -> TensorType:
     """`y[i] = decay[i] * y[i - 1] + source[i]`, from zero. The first decay must be zero."""
-    return _scanned(sizes, source, dim)
+    return same_type_along(sizes, source, dim)
 
 
 @expansion_of(recurrence)
@@ -124,7 +119,10 @@ def _product_of_others(x: torch.Tensor, dim: int) -> torch.Tensor:
 
 
 product_of_others = declare(
-    "prim::ProductOfOthers(Tensor x, int dim) -> Tensor", {PURE}, _product_of_others, _scanned
+    "prim::ProductOfOthers(Tensor x, int dim) -> Tensor",
+    {PURE},
+    _product_of_others,
+    same_type_along,
 )
 """For each element, the product of the rest of its line: the slope of `prod`, zeros included."""
 

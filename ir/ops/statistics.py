@@ -14,7 +14,7 @@ from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import composite, power
 from autodiff.ir.ops.reductions import average, reduced_type, require_elements
 from autodiff.ir.ops.registry import PURE, Op, declare, expansion_of, op
-from autodiff.ir.ops.views import check_dim, replace_at
+from autodiff.ir.ops.views import check_dim, replace_at, same_type_along
 from autodiff.ir.sizes import Size
 from autodiff.ir.types import TensorType
 
@@ -135,8 +135,7 @@ def kth_along(sizes: SizeFacts, x: TensorType, dim: int, k: Size) -> list[Tensor
     lambda x, dim, descending, stable: x.sort(dim=dim, descending=descending, stable=stable),
 )
 def sort_along(sizes: SizeFacts, x: TensorType, dim: int, *options: bool) -> list[TensorType]:
-    check_dim(x, dim)
-    return _with_indices(x)
+    return _with_indices(same_type_along(sizes, x, dim))
 
 
 @op(

@@ -9,7 +9,7 @@ from autodiff.ir.errors import ShapeError
 from autodiff.ir.facts import SizeFacts
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.registry import PURE, VIEW, expansion_of, op
-from autodiff.ir.ops.views import check_dim, check_fits, replace_at
+from autodiff.ir.ops.views import check_dim, check_fits, check_sizes, replace_at
 from autodiff.ir.sizes import Size, size_max, size_min
 from autodiff.ir.terms import filled, from_front, move_dim, to_front, unsqueeze
 from autodiff.ir.types import TensorType
@@ -62,7 +62,7 @@ def unfold(sizes: SizeFacts, x: TensorType, dim: int, size: Size, step: int) -> 
     check_dim(x, dim)
     if step < 1:
         raise ShapeError(f"the step {step} is not positive")
-    sizes.require_at_most(0, size, f"the size {size} is negative")
+    check_sizes(sizes, [size])
     sizes.require_at_most(size, x.sizes[dim], f"a window of {size} exceeds dimension {dim} of {x}")
     return x.with_sizes([*replace_at(x.sizes, dim, (x.sizes[dim] - size) // step + 1), size])
 

@@ -22,25 +22,30 @@ def check_dim(x: TensorType, dim: int) -> None:
         raise DimensionError(f"{x} has no dimension {dim}")
 
 
+def same_type_along(sizes: SizeFacts, x: TensorType, dim: int, *options: Any) -> TensorType:
+    """The shape rule of an op that maps each line along `dim` to one as long."""
+    check_dim(x, dim)
+    return x
+
+
 def replace_at(items: Sequence[Any], dim: int, *replacement: Any) -> tuple[Any, ...]:
     return *items[:dim], *replacement, *items[dim + 1 :]
 
 
-def _unless_same_sizes(x: Value, size: Any) -> Any:
+def unless_same_sizes(x: Value, size: Any) -> Any:
+    """The `prepare` of an op that does nothing when `x` has these sizes already."""
     known = isinstance(x.type, TensorType) and not isinstance(size, Value)
     return x if known and facts().proves_equal(x.sizes, size) else (x, size)
 
 
-def _check_sizes(sizes: SizeFacts, shape: Sequence[Size]) -> None:
+def check_sizes(sizes: SizeFacts, shape: Sequence[Size]) -> None:
     for size in shape:
         sizes.require_at_most(0, size, f"the size {size} is negative")
 
 
-@op(
-    "aten::reshape(Tensor x, int[] size) -> Tensor", {PURE, VIEW}, torch.reshape, _unless_same_sizes
-)
+@op("aten::reshape(Tensor x, int[] size) -> Tensor", {PURE, VIEW}, torch.reshape, unless_same_sizes)
 def reshape(sizes: SizeFacts, x: TensorType, size: tuple[Size, ...]) -> TensorType:
-    _check_sizes(sizes, size)
+    check_sizes(sizes, size)
     sizes.require_equal(x.numel, product(size), f"the element counts of {x} and {list(size)}")
     return x.with_sizes(size)
 
@@ -49,10 +54,10 @@ def reshape(sizes: SizeFacts, x: TensorType, size: tuple[Size, ...]) -> TensorTy
     "aten::expand(Tensor x, int[] size) -> Tensor",
     {PURE, VIEW},
     torch.Tensor.expand,
-    _unless_same_sizes,
+    unless_same_sizes,
 )
 def expand(sizes: SizeFacts, x: TensorType, size: tuple[Size, ...]) -> TensorType:
-    _check_sizes(sizes, size)
+    check_sizes(sizes, size)
     if x.rank > len(size):
         raise ShapeError(f"{x} has more dimensions than {list(size)}")
     for old, new in zip(reversed(x.sizes), reversed(size), strict=False):
@@ -111,7 +116,7 @@ def _window(
     check_dim(x, dim)
     if step < 1:
         raise ShapeError(f"the step {step} is not positive")
-    _check_sizes(sizes, [length])
+    check_sizes(sizes, [length])
     message = f"{length} elements from {start} do not fit dimension {dim} of {x}"
     first = 0 if isinstance(start, ScalarType) else start
     sizes.require_at_most(0, first, message)
@@ -135,6 +140,7 @@ window = op(
 
 
 def check_fits(sizes: SizeFacts, slot: TensorType, source: TensorType) -> None:
+    """Require `source` to have the type of the part that it is written to."""
     same_dtype(slot, source)
     same_device(slot, source)
     for wanted, given in zip(slot.sizes, source.sizes_of_rank(slot.rank), strict=True):

@@ -158,17 +158,17 @@ def _tensor(elements: tuple[Any, ...], kind: Type | None, where: Syntax) -> torc
         raise error_at(where, "a tensor constant needs a type with its dtype and sizes")
     if not isinstance(kind, TensorType) or not is_complete(kind):
         raise error_at(where, f"the constant is declared as {kind}, but its value is a tensor")
-    if kind.numel != len(elements) or not all(isinstance(size, int) for size in kind.sizes):
+    sizes = [size for size in kind.sizes if isinstance(size, int)]
+    if kind.numel != len(elements) or len(sizes) < kind.rank:
         raise error_at(where, f"{kind} does not hold {len(elements)} elements")
-    numbers: tuple[type, ...] = (int, float, complex)[
-        : 3 if kind.dtype.is_complex else 2 if kind.dtype.is_floating_point else 1
-    ]
+    real = (int, float) if kind.dtype.is_floating_point else int
+    numbers = (int, float, complex) if kind.dtype.is_complex else real
     if not all(isinstance(element, numbers) for element in elements):
         raise error_at(where, f"these elements are not all numbers that {kind} can hold")
     # A graph for a device that this machine lacks can still be read, printed and drawn.
     usable = kind.device.type == "cuda" and (kind.device.index or 0) < torch.cuda.device_count()
     try:
         tensor = torch.tensor(elements, dtype=kind.dtype, device=kind.device if usable else CPU)
-        return tensor.reshape([int(str(size)) for size in kind.sizes])
+        return tensor.reshape(sizes)
     except (RuntimeError, ValueError, OverflowError):
         raise error_at(where, f"these elements do not fit {kind}") from None

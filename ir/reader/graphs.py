@@ -114,7 +114,7 @@ class _GraphReader:
         declarations, kind, settings, uses, *blocks = syntax.children
         declared = self._declarations(declarations)
         inputs = [self._use(name) for name in uses.children]
-        types = [kind for _, kind in declared]
+        types = [each for _, each in declared]
         if kind == CONSTANT.kind:
             if len(declared) != 1 or inputs or blocks:
                 raise error_at(kind, f"{kind} has one output, no inputs and no blocks")

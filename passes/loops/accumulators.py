@@ -11,7 +11,12 @@ from autodiff.ir.builder import Builder
 from autodiff.ir.graph import Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.types import TensorType
-from autodiff.passes.rewrite import is_plain, is_zeros
+from autodiff.passes.patterns import is_plain, is_zeros
+
+
+class Addend(NamedTuple):
+    value: Value
+    subtracted: bool
 
 
 class Accumulator(NamedTuple):
@@ -19,7 +24,7 @@ class Accumulator(NamedTuple):
 
     at: int
     chain: list[Node]
-    terms: list[tuple[Value, bool]]  # With whether it is subtracted.
+    terms: list[Addend]
 
 
 def accumulators_of(loop: Loop) -> list[Accumulator]:
@@ -44,23 +49,20 @@ def _follow(loop: Loop, at: int) -> Accumulator | None:
         if term.device != total.device:
             break
         found.chain.append(node)
-        found.terms.append((term, node.op is ops.sub))
+        found.terms.append(Addend(term, node.op is ops.sub))
         total = node.output
     return None
 
 
-def keep_terms(loop: Loop, accumulator: Accumulator, kept: list[tuple[Value, bool]]) -> None:
+def keep_terms(loop: Loop, accumulator: Accumulator, kept: list[Addend]) -> None:
     """Leave only these terms in the loop."""
-    total = loop.body.parameters[accumulator.at + 1]
     with Builder(loop.body, accumulator.chain[0].location):
-        for term, subtracted in kept:
-            total = total - term if subtracted else total + term
-    loop.body.end.set_input(accumulator.at + 1, total)
+        loop.set_updated(accumulator.at, _add_up(loop.carried[accumulator.at], kept))
     for node in reversed(accumulator.chain):
         node.erase()
 
 
-def add_to_final(loop: Loop, at: int, terms: list[tuple[Value, bool]], alone: bool) -> None:
+def add_to_final(loop: Loop, at: int, terms: list[Addend], alone: bool) -> None:
     """Add what was summed after the loop. If `alone`, the loop adds nothing itself."""
     final = loop.node.outputs[at]
     uses = list(final.uses)
@@ -68,7 +70,12 @@ def add_to_final(loop: Loop, at: int, terms: list[tuple[Value, bool]], alone: bo
     (first, subtracted), *rest = terms
     if is_zeros(total) and not subtracted:
         total, terms = ops.expand(first, final.sizes), rest
-    for term, subtracted in terms:
-        total = total - term if subtracted else total + term
+    total = _add_up(total, terms)
     for node, place in uses:
         node.set_input(place, total)
+
+
+def _add_up(total: Value, terms: list[Addend]) -> Value:
+    for term, subtracted in terms:
+        total = total - term if subtracted else total + term
+    return total

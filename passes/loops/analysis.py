@@ -11,7 +11,7 @@ from autodiff.ir.ops.registry import POINTWISE, PRODUCT, REDUCTION, VIEW
 from autodiff.ir.sizes import Expr, Symbol
 from autodiff.ir.symbols import symbols_defined, symbols_used
 from autodiff.ir.types import ScalarType
-from autodiff.passes.rewrite import is_plain
+from autodiff.passes.patterns import is_plain
 
 ON_UNDEFINED = {ops.autograd_zero, ops.autograd_add, ops.any_defined, ops.defined_if, ops.grad_of}
 _DIVISIONS = {ops.floor_divide, ops.trunc_divide, ops.remainder, ops.fmod, ops.pow}

@@ -19,7 +19,8 @@ from autodiff.passes.loops.sequences import (
     varies,
     with_ancestors,
 )
-from autodiff.passes.rewrite import erase_unused, made_by
+from autodiff.passes.patterns import made_by
+from autodiff.passes.rewrite import erase_unused
 from autodiff.passes.rules.sums import total_of
 
 

@@ -55,7 +55,7 @@ def _stacked(arg: Any, trips: Size) -> Value:
     return arg.stacked if isinstance(arg, Steps) else ops.expand(arg, (trips, *arg.sizes))
 
 
-def _with_rank(stacked: Value, rank: int) -> Value:
+def with_rank(stacked: Value, rank: int) -> Value:
     """Each step's part is padded to `rank`, so that it broadcasts as it did."""
     trips, *sizes = stacked.sizes
     return ops.reshape(stacked, (trips, *[1] * (rank - len(sizes)), *sizes))
@@ -86,7 +86,7 @@ def _pointwise(node: Node, trips: Size, *args: Any) -> Value:
     kind, operands = node.output.type, []
     for at, (value, arg) in enumerate(zip(node.inputs, args, strict=True)):
         if isinstance(arg, Steps):
-            arg = _with_rank(arg.stacked, kind.rank)
+            arg = with_rank(arg.stacked, kind.rank)
             keeps_dtype = node.op is ops.to or (node.op is ops.where and at == 0)
             if isinstance(value.type, ScalarType) and not keeps_dtype:
                 arg = ops.to(arg, _operand_dtype(node))
@@ -97,6 +97,8 @@ def _pointwise(node: Node, trips: Size, *args: Any) -> Value:
 
 
 def _along_dims(node: Node, trips: Size, *args: Any) -> Any:
+    """For an op that names the dimensions it works on: each is one further back."""
+
     def shifted(name: str, item: Any) -> Any:
         if name not in _DIMENSIONS:
             return item
@@ -120,6 +122,7 @@ def _moving_slice(node: Node, trips: Size, x: Value, dim: int, start: Steps, *re
 
 
 def merge_steps(stacked: Value) -> Value:
+    """The steps join each step's first dimension."""
     return ops.reshape(stacked, (product(stacked.sizes[:2]), *stacked.sizes[2:]))
 
 
@@ -155,10 +158,10 @@ def _in_batch(node: Node, trips: Size, *args: Any) -> Any:
 
 def _gather(node: Node, trips: Size, x: Any, *indices: Any) -> Value:
     rank = max(index.rank for index in node.inputs[1:])
-    picks = [_with_rank(i.stacked, rank) if isinstance(i, Steps) else i for i in indices]
+    picks = [with_rank(i.stacked, rank) if isinstance(i, Steps) else i for i in indices]
     if not isinstance(x, Steps):
         return ops.gather(x, *picks)
-    return ops.gather(x.stacked, _with_rank(ops.iota(trips, x.stacked.device), rank), *picks)
+    return ops.gather(x.stacked, with_rank(ops.iota(trips, x.stacked.device), rank), *picks)
 
 
 def _item(node: Node, trips: Size, x: Steps) -> Value:
@@ -175,9 +178,7 @@ def _sum_to_size(node: Node, trips: Size, x: Steps, size: tuple[Size, ...]) -> V
 
 _RULES: dict[Op, BatchingRule] = {
     ops.reshape: lambda node, trips, x, size: ops.reshape(x.stacked, (trips, *size)),
-    ops.expand: lambda node, trips, x, size: _with_rank(x.stacked, len(size)).expand(
-        (trips, *size)
-    ),
+    ops.expand: lambda node, trips, x, size: with_rank(x.stacked, len(size)).expand((trips, *size)),
     ops.permute: lambda node, trips, x, dims: x.stacked.permute([0, *(dim + 1 for dim in dims)]),
     ops.to_device: lambda node, trips, x, device: ops.to_device(x.stacked, device),
     ops.assert_: lambda node, trips, holds: ops.assert_(holds.stacked, **node.attributes),

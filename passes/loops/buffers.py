@@ -8,7 +8,8 @@ from autodiff.ir.graph import Graph
 from autodiff.ir.ops.control import Loop
 from autodiff.passes.loops.analysis import sequence_loops
 from autodiff.passes.loops.rows import rows_of
-from autodiff.passes.rewrite import erase_unused, made_by
+from autodiff.passes.patterns import made_by
+from autodiff.passes.rewrite import erase_unused
 
 
 def stack_written_buffers(graph: Graph) -> bool:
@@ -26,6 +27,6 @@ def _stack(loop: Loop, at: int) -> bool:
     with Builder(loop.node.next, write.location):
         written = rows.write(loop.node.inputs[at + 2], loop.add_stack(write.inputs[1]))
     loop.node.outputs[at].replace_uses(written)
-    loop.body.end.set_input(at + 1, buffer)
+    loop.set_updated(at, buffer)
     erase_unused([write])
     return True

@@ -11,7 +11,7 @@ from autodiff.ir.types import INT, ScalarType, TensorType
 from autodiff.passes.dce import keep_outputs
 from autodiff.passes.loops.analysis import always_runs, is_invariant, loops_in
 from autodiff.passes.loops.rows import sliced_input
-from autodiff.passes.rewrite import made_by
+from autodiff.passes.patterns import made_by
 
 
 def simplify_loop_outputs(graph: Graph) -> bool:
@@ -74,6 +74,7 @@ def _as_counter(
 
 
 def _stacked_elsewhere(loop: Loop) -> set[int]:
+    """Replaces the stacks that need no loop, or repeat another, and returns their places."""
     dropped = set()
     first_of: dict[Value, Value] = {}
     for at, (step, stack) in enumerate(zip(loop.stacked, loop.stacks, strict=True)):

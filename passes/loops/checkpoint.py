@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from autodiff.ir import ops
-from autodiff.ir.builder import Builder, build_block, builder, facts
+from autodiff.ir.builder import Builder, builder, facts
 from autodiff.ir.cloning import copy_node, look_up
 from autodiff.ir.errors import UndecidableError
 from autodiff.ir.graph import Block, Graph, Value
-from autodiff.ir.ops.control import Loop, stack_type
+from autodiff.ir.ops.control import Loop, counted_loop
 from autodiff.ir.ops.registry import VIEW
 from autodiff.ir.sizes import Size
-from autodiff.ir.types import INT, TensorType
+from autodiff.ir.types import TensorType, Type
 from autodiff.passes.loops.analysis import loops_in
 from autodiff.passes.loops.buffers import stack_written_buffers
 from autodiff.passes.loops.carried import simplify_loop_outputs
@@ -73,6 +73,7 @@ def _bytes_made_in(block: Block) -> Size:
 
 
 def _chunk_length(trips: Size) -> Size:
+    """About the square root. A divisor that is a little larger spares a loop for the rest."""
     if isinstance(trips, int):
         root = math.isqrt(trips - 1) + 1
         divisors = (n for n in range(root, root + root // 4 + 1) if trips % n == 0)
@@ -84,6 +85,7 @@ def _chunk_length(trips: Size) -> Size:
 
 
 def _nest(loop: Loop) -> None:
+    """Replace the loop by one over whole chunks, and one for the steps that are left."""
     count = len(loop.carried)
     with Builder(loop.node):
         length = _chunk_length(loop.trips)
@@ -104,7 +106,7 @@ def _nest(loop: Loop) -> None:
             parts = {value: ops.select(steps, 0, number) for value, steps in chunked.items()}
             return _run_steps(loop, length, number * length, carried, parts).node.outputs
 
-        outer = _like(loop, chunks, loop.initials, chunk, recompute=1)
+        outer = counted_loop(chunks, loop.initials, chunk, _carried_types(loop), recompute=1)
         finals = outer.finals
         stacks = [ops.reshape(stack, (done, *stack.sizes[2:])) for stack in outer.stacks]
         if left != 0:
@@ -129,15 +131,9 @@ def _run_steps(
                 copy_node(node, builder().before, renamed)
         return [look_up(value, renamed, loop.body.graph) for value in loop.body.results[1:]]
 
-    return _like(loop, trips, initials, step)
+    return counted_loop(trips, initials, step, _carried_types(loop))
 
 
-def _like(
-    loop: Loop, trips: Size, initials: Sequence[Value], body: Callable[..., Any], **attributes: Any
-) -> Loop:
-    """A counted loop whose carried values require gradients as those of `loop` do."""
-    types = [value.type for value in loop.carried]
-    block = build_block([INT, *types], lambda *parameters: [True, *body(*parameters)])
-    stacks = [stack_type(trips, value.type) for value in block.results[1 + len(types) :]]
-    inputs = [trips, True, *initials]
-    return Loop(builder().insert(ops.loop, inputs, types + stacks, [block], **attributes))
+def _carried_types(loop: Loop) -> list[Type]:
+    """Unlike those of the initial values, these say which require a gradient in any step."""
+    return [value.type for value in loop.carried]

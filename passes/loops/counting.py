@@ -9,7 +9,6 @@ from autodiff.ir.errors import UndecidableError
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.control import UNBOUNDED, Loop, stack_type
 from autodiff.ir.ops.registry import PURE
-from autodiff.ir.types import INT
 from autodiff.passes.dce import keep_outputs, prune
 
 
@@ -51,11 +50,10 @@ def _run_to_count(loop: Loop) -> Value:
             raise UndecidableError(f"a loop with {inner.kind} in it cannot run twice to be counted")
     node = copy_node(loop.node, loop.node, {})
     keep_outputs(node, list(range(len(loop.carried))))
-    body = node.blocks[0]
-    node.add_input(body.graph.constant(0))
-    body.add_parameter(INT)
-    with Builder(body):
-        body.end.add_input(body.parameters[0] + 1)
-    count = node.add_output(INT)
+    copy = Loop(node)
+    at = copy.add_carried(copy.body.graph.constant(0))
+    with Builder(copy.body):
+        copy.set_updated(at, copy.index + 1)
+    count = copy.finals[at]
     prune(node, [count])
     return count

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autodiff.ir import ops
 from autodiff.ir.cloning import copy_node
-from autodiff.ir.graph import Block, Graph, Node, Value
+from autodiff.ir.graph import Block, Graph, Node, Value, nested_nodes
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import CONSTANT, PURE
 from autodiff.passes.loops.analysis import (
@@ -31,6 +31,7 @@ def hoist_out_of_branches(graph: Graph) -> bool:
 
 
 def _speculate(loop: Loop, blocks: list[Block], barriers: Barriers) -> bool:
+    """`blocks` lead from the loop's body to the arm that is searched."""
     changed = False
     for node in blocks[-1].nodes:
         invariant = node.op is not ops.full and all(x.block not in blocks for x in node.inputs)
@@ -74,10 +75,10 @@ def _runs_once_for_all(node: Node) -> bool:
 
 
 def _copy_out(fill: Value, user: Node, loop: Loop) -> None:
+    """Give `user` its own copy of a `prim::Full`, in front of the loop."""
     assert fill.node is not None
     copy = copy_node(fill.node, loop.node, {}).output
-    users = {user, *(n for block in user.blocks for n in (*block.walk(), block.end))}
-    users |= {block.end for n in users for block in n.blocks}
+    users = set(nested_nodes([user]))
     for node, at in list(fill.uses):
         if node in users:
             node.set_input(at, copy)

@@ -13,10 +13,14 @@ from autodiff.ir.sizes import Expr, Size, symbols_of
 from autodiff.ir.terms import move_dim
 from autodiff.ir.types import INT, ScalarType
 from autodiff.passes.loops.analysis import always_runs, symbols_bound_in
-from autodiff.passes.rewrite import is_plain
+from autodiff.passes.patterns import is_plain
+
+_DEEPEST_INDEX = 16  # Operations in an index expression.
 
 
-def linear_in_index(loop: Loop, value: Value, depth: int = 16) -> tuple[Size, Size] | None:
+def linear_in_index(
+    loop: Loop, value: Value, depth: int = _DEEPEST_INDEX
+) -> tuple[Size, Size] | None:
     """`(stride, first)` if an integer of the body is `stride * index + first`."""
     if value is loop.index:
         return 1, 0
@@ -76,6 +80,7 @@ class Rows:
         return ops.window_scatter(whole, rows, self.dim, self.start, self.step)
 
     def margins(self, size: Size) -> tuple[Size, Size]:
+        """How many rows of `size` lie before the first and after the last."""
         return self.start, size - self.start - (self.count - 1) * self.step - 1
 
     def _check(self, whole: Value) -> None:
@@ -105,9 +110,9 @@ def rows_of(loop: Loop, node: Node | None) -> Rows | None:
         backwards, step = width != stride, 1
     else:
         return None
-    if any(symbol.hint is None for symbol in symbols_of(stride, first, width) - symbols_of(trips)):
-        if symbols_of(stride, first, width) & symbols_bound_in(loop):
-            return None
+    from_data = {symbol for symbol in symbols_of(stride, first, width) if symbol.hint is None}
+    if from_data and from_data & symbols_bound_in(loop):
+        return None
     start = first + stride * (trips - 1) if backwards else first
     rows = Rows(dim, start, trips * width, step, backwards, trips, piece.sizes, width)
     at_most, size = loop.body.graph.facts.proves_at_most, node.inputs[0].sizes[dim]

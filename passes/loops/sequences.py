@@ -16,7 +16,7 @@ from autodiff.ir.types import CPU, ScalarType, TensorType
 from autodiff.passes.loops.analysis import ON_UNDEFINED
 from autodiff.passes.loops.batching_rules import CONVOLUTIONS, Steps, batching_rule
 from autodiff.passes.loops.rows import sliced_input
-from autodiff.passes.rewrite import is_plain, made_by
+from autodiff.passes.patterns import is_plain, made_by
 
 _BUFFER_LIMIT = 1 << 30
 """Bytes. An op whose operands and results for all steps would take more stays in its loop."""
@@ -29,10 +29,18 @@ _NATIVE = {
 
 
 def varies(loop: Loop, value: Value) -> bool:
+    """Hoisting leaves a `prim::Full` in the body, though it may be the same in every step."""
     if value.block is not loop.body:
         return False
     full = made_by(value, ops.full)
     return full is None or full.inputs[1].block is loop.body
+
+
+def outer_copy(loop: Loop, value: Value) -> Value:
+    """A value that does not vary, where the builder is."""
+    if value.node is None or value.block is not loop.body:
+        return value
+    return copy_node(value.node, builder().before, {}).output
 
 
 def can_leave(loop: Loop, node: Node) -> bool:
@@ -97,7 +105,7 @@ class Sequences:
     def _find(self, value: Value) -> Value:
         loop = self.loop
         if not varies(loop, value):
-            return ops.expand(self._outer(value), (loop.trips, *value.sizes))
+            return ops.expand(outer_copy(loop, value), (loop.trips, *value.sizes))
         if value is loop.index:
             return ops.iota(loop.trips, CPU)
         if source := sliced_input(loop, value):
@@ -109,11 +117,6 @@ class Sequences:
             self._compute(node)
             return self._known[value]
         return loop.add_stack(value)
-
-    def _outer(self, value: Value) -> Value:
-        if value.node is None or value.block is not self.loop.body:
-            return value
-        return copy_node(value.node, builder().before, {}).output
 
     def compute(self, nodes: Iterable[Node]) -> None:
         """Compute these nodes, which are in the body's order, outside the loop."""
@@ -130,7 +133,7 @@ class Sequences:
             results: Any = self._step_by_step(node)
         else:
             args = [
-                Steps(self.of(value)) if varying else self._outer(value).literal
+                Steps(self.of(value)) if varying else outer_copy(self.loop, value).literal
                 for value, varying in zip(node.inputs, flags, strict=True)
             ]
             results = rule(node, self.loop.trips, *args)
@@ -147,7 +150,7 @@ class Sequences:
         stacked = {x: self.of(x) for x in needed if varies(self.loop, x)}
 
         def step(index: Value) -> list[Value]:
-            renamed = {x: self._outer(x) for x in needed if x not in stacked}
+            renamed = {x: outer_copy(self.loop, x) for x in needed if x not in stacked}
             renamed[self.loop.index] = index
             for value, steps in stacked.items():
                 row = ops.select(steps, 0, index)

@@ -30,11 +30,11 @@ def _sink(loop: Loop) -> bool:
                 stack.replace_uses(sequences.of(step))
                 dropped.add(stack)
         for accumulator in accumulators:
-            kept = [(term, sign) for term, sign in accumulator.terms if term.node not in moved]
+            kept = [term for term in accumulator.terms if term.value.node not in moved]
             totals = [
-                (ops.sum(sequences.of(term), [0]), sign)
-                for term, sign in accumulator.terms
-                if term.node in moved
+                term._replace(value=ops.sum(sequences.of(term.value), [0]))
+                for term in accumulator.terms
+                if term.value.node in moved
             ]
             if totals:
                 keep_terms(loop, accumulator, kept)

@@ -14,7 +14,6 @@ import torch
 
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder, facts
-from autodiff.ir.cloning import copy_node
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.sizes import Expr, product
@@ -22,27 +21,51 @@ from autodiff.ir.terms import filled, matrix_transpose, move_dim
 from autodiff.ir.types import TensorType
 from autodiff.passes.loops.accumulators import (
     Accumulator,
+    Addend,
     accumulators_of,
     add_to_final,
     keep_terms,
 )
 from autodiff.passes.loops.analysis import may_run_after, sequence_loops, symbols_bound_in
-from autodiff.passes.loops.batching_rules import merge_steps
+from autodiff.passes.loops.batching_rules import merge_steps, with_rank
 from autodiff.passes.loops.rows import rows_of
-from autodiff.passes.loops.sequences import Sequences, varies
-from autodiff.passes.rewrite import erase_unused, is_plain, made_by
+from autodiff.passes.loops.sequences import Sequences, outer_copy, varies
+from autodiff.passes.patterns import is_plain, made_by
+from autodiff.passes.rewrite import erase_unused
 from autodiff.passes.rules.sums import is_plain_sum, scatter_into_zeros, total_of
 
 _LARGEST_FACTOR = 2.0**32
 _REARRANGING = (ops.reshape, ops.permute, ops.expand, ops.flip, ops.neg)
 
 
+class _Link(NamedTuple):
+    """A node that is linear in its input number `place`."""
+
+    node: Node
+    place: int
+
+
 class _Term(NamedTuple):
     """An addend is `core` put through `path`, whose nodes are linear and the same in each step."""
 
     core: Value
-    path: tuple[tuple[Node, int], ...]  # From the outside in, with the input that leads on.
+    path: tuple[_Link, ...]  # From the outside in.
     subtracted: bool
+
+    def with_core(self, loop: Loop, core: Value) -> Addend:
+        """Emit the addend that another core gives."""
+        for node, place in reversed(self.path):
+            args = [outer_copy(loop, x) if x.op is ops.full else x for x in node.inputs]
+            core = node.op(*args[:place], core, *args[place + 1 :])
+        return Addend(core, self.subtracted)
+
+
+class _Plan(NamedTuple):
+    """Which of an accumulator's terms stay in the loop, and which move."""
+
+    accumulator: Accumulator
+    kept: list[Addend]
+    moved: list[_Term]
 
 
 def sum_after_loops(graph: Graph) -> bool:
@@ -55,14 +78,13 @@ def _move_sums(loop: Loop) -> bool:
         return False
     with Builder(loop.node.next):
         needed = _needed_by_the_rest(loop, accumulators)
-        plans = [(a, *_split(loop, a, needed)) for a in accumulators]
-        plans = [plan for plan in plans if plan[2]]
+        plans = [plan for each in accumulators if (plan := _plan(loop, each, needed))]
         sequences = Sequences(loop)
         # Products and scatters come first, because other sums can use the stacks that they add.
         totals = {
             term.core: total
-            for _, _, moved in plans
-            for term in moved
+            for plan in plans
+            for term in plan.moved
             if term.core.node not in needed and (total := _contract(sequences, term.core))
         }
         carried: dict[Hashable, Value] = {}
@@ -70,7 +92,7 @@ def _move_sums(loop: Loop) -> bool:
             finished = _finish(sequences, moved, totals, carried)
             keep_terms(loop, accumulator, kept)
             add_to_final(loop, accumulator.at, finished, alone=not kept)
-    erase_unused(value.node for accumulator, _, _ in plans for value, _ in accumulator.terms)
+    erase_unused(term.value.node for plan in plans for term in plan.accumulator.terms)
     return bool(plans)
 
 
@@ -84,10 +106,7 @@ def _needed_by_the_rest(loop: Loop, accumulators: list[Accumulator]) -> set[Node
     return needed - skipped
 
 
-def _split(
-    loop: Loop, accumulator: Accumulator, needed: set[Node]
-) -> tuple[list[tuple[Value, bool]], list[_Term]]:
-    """The terms that stay, and those that move."""
+def _plan(loop: Loop, accumulator: Accumulator, needed: set[Node]) -> _Plan | None:
     kept, moved = [], []
     pending = [_Term(value, (), subtracted) for value, subtracted in reversed(accumulator.terms)]
     while pending:
@@ -99,16 +118,17 @@ def _split(
             pending.append(term._replace(core=node.inputs[1], subtracted=term.subtracted != flips))
             pending.append(term._replace(core=node.inputs[0]))
         elif free and node and (place := _linear_input(loop, node)) is not None:
-            pending.append(_Term(node.inputs[place], (*term.path, (node, place)), term.subtracted))
+            path = (*term.path, _Link(node, place))
+            pending.append(_Term(node.inputs[place], path, term.subtracted))
         elif (free and _is_contractible(loop, term.core)) or any(map(_reduces, term.path)):
             moved.append(term)
         else:
             kept.append(term)
     if not moved:
-        return [], []
+        return None
     # What stays is rebuilt from its core, since its path may have led to moved terms too.
     with Builder(loop.body):
-        return [(_replay(loop, term.path, term.core), term.subtracted) for term in kept], moved
+        return _Plan(accumulator, [term.with_core(loop, term.core) for term in kept], moved)
 
 
 def _is_plain_difference_or_sum(node: Node) -> bool:
@@ -118,6 +138,7 @@ def _is_plain_difference_or_sum(node: Node) -> bool:
 
 
 def _linear_input(loop: Loop, node: Node) -> int | None:
+    """The input in which the node is linear, if its other inputs are the same in every step."""
     if not is_plain(node) or not node.outputs or not isinstance(node.outputs[0].type, TensorType):
         return None
     if node.op in (*_REARRANGING, ops.sum, ops.sum_to_size):
@@ -139,8 +160,8 @@ def _is_moderate(factor: Any) -> bool:
     return isinstance(factor, (int, float)) and 1 / _LARGEST_FACTOR < abs(factor) < _LARGEST_FACTOR
 
 
-def _reduces(link: tuple[Node, int]) -> bool:
-    return link[0].op is ops.sum or link[0].op is ops.sum_to_size
+def _reduces(link: _Link) -> bool:
+    return link.node.op in (ops.sum, ops.sum_to_size)
 
 
 def _is_contractible(loop: Loop, core: Value) -> bool:
@@ -166,10 +187,7 @@ def _contract(sequences: Sequences, core: Value) -> Value | None:
     if rows := rows_of(loop, node):
         return rows.write(zeros, source)
     rank = max(index.rank for index in node.inputs[2:])
-    indices = [
-        ops.reshape(sequences.of(index), (loop.trips, *[1] * (rank - index.rank), *index.sizes))
-        for index in node.inputs[2:]
-    ]
+    indices = [with_rank(sequences.of(index), rank) for index in node.inputs[2:]]
     return ops.scatter_add(zeros, source, *indices)
 
 
@@ -185,16 +203,16 @@ def _finish(
     terms: list[_Term],
     totals: dict[Value, Value],
     carried: dict[Hashable, Value],
-) -> list[tuple[Value, bool]]:
+) -> list[Addend]:
     """Each term's sum over all steps. Terms with like paths share one carried value."""
     loop, finished = sequences.loop, []
     alike: dict[Hashable, list[_Term]] = {}
     for term in terms:
         if term.core in totals:
-            finished.append((_replay(loop, term.path, totals[term.core]), term.subtracted))
+            finished.append(term.with_core(loop, totals[term.core]))
         elif sequences.is_at_hand(term.core) or not varies(loop, term.core):
             total = ops.sum(sequences.of(term.core), [0])
-            finished.append((_replay(loop, term.path, total), term.subtracted))
+            finished.append(term.with_core(loop, total))
         else:
             path = tuple((n.op, at, *n.inputs[:at], *n.inputs[at + 1 :]) for n, at in term.path)
             alike.setdefault((term.core.sizes, term.subtracted, path), []).append(term)
@@ -202,29 +220,17 @@ def _finish(
         cores = tuple(term.core for term in group)
         if cores not in carried:
             carried[cores] = _carry_sum(loop, cores)
-        finished.append((_replay(loop, group[0].path, carried[cores]), group[0].subtracted))
+        finished.append(group[0].with_core(loop, carried[cores]))
     return finished
 
 
 def _carry_sum(loop: Loop, values: tuple[Value, ...]) -> Value:
-    node, body, at = loop.node, loop.body, len(loop.carried)
-    with Builder(body, builder().location):
+    """The sum of these values over all steps, in a new carried value."""
+    with Builder(loop.body, builder().location) as in_body:
         addend = total_of(values)
-        updated = body.add_parameter(addend.type) + addend
-    with Builder(node):
-        node.add_input(filled(addend.type, 0))
-    body.set_results([*body.results[: at + 1], updated, *body.results[at + 1 :]])
-    node.outputs.insert(at, Value(addend.type, node))
-    return node.outputs[at]
-
-
-def _replay(loop: Loop, path: tuple[tuple[Node, int], ...], value: Value) -> Value:
-    for node, place in reversed(path):
-        args = [
-            copy_node(x.node, builder().before, {}).output
-            if x.node and x.op is ops.full and x.block is loop.body
-            else x
-            for x in node.inputs
-        ]
-        value = node.op(*args[:place], value, *args[place + 1 :])
-    return value
+    with Builder(loop.node):
+        at = loop.add_carried(filled(addend.type, 0))
+    loop.carried[at].type = loop.finals[at].type = addend.type  # It may require a gradient.
+    with in_body:
+        loop.set_updated(at, loop.carried[at] + addend)
+    return loop.finals[at]

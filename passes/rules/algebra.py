@@ -16,12 +16,14 @@ from autodiff.ir.ops.registry import CONSTANT, POINTWISE
 from autodiff.ir.sizes import Expr
 from autodiff.ir.terms import matrix_transpose
 from autodiff.ir.types import TensorType
-from autodiff.passes.rewrite import Rules, fill_of, is_used_once, made_by, may_drop
+from autodiff.passes.patterns import fill_of, is_used_once, made_by, may_drop
+from autodiff.passes.rewrite import Rules
 from autodiff.passes.rules.folding import element_of
 
 ALGEBRA = Rules()
 
 _FULL_PRECISION = (torch.float32, torch.float64)
+_NORMAL_EXPONENT = 100  # Below this, a power of two and its reciprocal are normal in float32.
 
 
 def _is_real(node: Node) -> bool:
@@ -80,7 +82,7 @@ def multiply_by_exact_reciprocal(node: Node, x: Any, y: Any) -> Value | None:
     if not isinstance(x, Value) or x.dtype not in _FULL_PRECISION or type(y) not in (int, float):
         return None
     fraction, exponent = math.frexp(y)
-    return x * (1 / y) if abs(fraction) == 0.5 and abs(exponent) < 100 else None
+    return x * (1 / y) if abs(fraction) == 0.5 and abs(exponent) < _NORMAL_EXPONENT else None
 
 
 @ALGEBRA.on(ops.add, ops.sub)

@@ -11,14 +11,15 @@ import torch
 from autodiff.ir import ops
 from autodiff.ir.builder import builder, facts
 from autodiff.ir.facts import Condition, negate
-from autodiff.ir.graph import Block, Node, Value
+from autodiff.ir.graph import Node, Value
 from autodiff.ir.ops.control import Loop
-from autodiff.ir.ops.registry import BY_NAME, CONSTANT, POINTWISE, VIEW, Op
+from autodiff.ir.ops.registry import CONSTANT, POINTWISE, VIEW, Op
 from autodiff.ir.sizes import Expr, Size, size_max, size_min
 from autodiff.ir.symbols import symbols_defined
 from autodiff.ir.terms import filled, unsqueeze
 from autodiff.ir.types import CPU, ScalarType, TensorType, is_complete
-from autodiff.passes.rewrite import Rules, fill_of, made_by
+from autodiff.passes.patterns import fill_of, made_by
+from autodiff.passes.rewrite import Rules
 
 FOLDING = Rules()
 
@@ -105,7 +106,7 @@ def fold_view_of_filled(node: Node, x: Value, *_: Any) -> Any:
     return views if node.op.returns_many else views[0]
 
 
-@FOLDING.on(BY_NAME["size"], any_types=True)
+@FOLDING.on(ops.size, any_types=True)
 def fold_known_size(node: Node, x: Value) -> Any:
     return x.sizes if isinstance(x.type, TensorType) and is_complete(x.type) else None
 
@@ -127,20 +128,11 @@ def drop_true_assert(node: Node, condition: Any) -> Any:
     return () if condition is True or fill_of(condition) is True else None
 
 
-def move_out(block: Block, arguments: Sequence[Any], before: Node) -> list[Value]:
-    """Move the block's nodes in front of `before`, and return its results."""
-    for parameter, argument in zip(block.parameters, arguments, strict=True):
-        parameter.replace_uses(builder().value(argument))
-    for node in block.nodes:
-        node.move_before(before)
-    return list(block.results)
-
-
 @FOLDING.on(ops.if_, any_types=True)
 def take_decided_branch(node: Node, condition: Any) -> Any:
     if not isinstance(condition, int) or "binds" in node.attributes:
         return None
-    return move_out(node.blocks[0 if condition else 1], (), node)
+    return node.blocks[0 if condition else 1].move_out(node)
 
 
 @FOLDING.on(ops.if_, any_types=True)
@@ -164,7 +156,7 @@ def unroll_short_loop(node: Node, trips: Any, enters: Any, *_: Any) -> Any:
     if trips != 1 or enters is not True:
         return None
     count = len(loop.carried)
-    results = move_out(loop.body, [0, *loop.initials], node)[1:]
+    results = loop.body.move_out(node, [builder().value(0), *loop.initials])[1:]
     rows = [
         filled(stack.type, step) if isinstance(step.type, ScalarType) else unsqueeze(step, 0)
         for stack, step in zip(loop.stacks, results[count:], strict=True)

@@ -10,7 +10,8 @@ from autodiff.ir.graph import Node, Value
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size
 from autodiff.ir.terms import unsqueeze
-from autodiff.passes.rewrite import SEARCH_LIMIT, Rules, is_used_once, made_by, may_drop
+from autodiff.passes.patterns import SEARCH_LIMIT, is_used_once, made_by, may_drop
+from autodiff.passes.rewrite import Rules
 
 PIECES = Rules()
 
@@ -54,6 +55,7 @@ def written_rows(scatter: Node) -> Value:
 
 
 def _read(node: Node, rows: Value, slot: Slot, offset: Size) -> Value:
+    """What `node` reads, taken from `rows`, which lie at `offset` in its operand."""
     if node.op is ops.select:
         return ops.select(rows, slot.dim, slot.start - offset)
     return ops.window(rows, slot.dim, slot.start - offset, slot.length)
@@ -169,30 +171,38 @@ def _origin(part: Value, dim: int) -> tuple[Value, Slot] | None:
     return (whole, slot) if replace_at(whole.sizes, dim, slot.length) == part.sizes else None
 
 
+class _Run(NamedTuple):
+    """Consecutive parts of a concatenation: the rows `slot` of `whole`, or else a single part."""
+
+    parts: list[Value]
+    whole: Value | None = None
+    slot: Slot | None = None
+
+    def emit(self) -> Value:
+        return ops.window(self.whole, *self.slot) if self.slot and self.parts[1:] else self.parts[0]
+
+
 @PIECES.on(ops.concat)
 def rejoin_adjacent_slices(node: Node, *parts: Value) -> Value | None:
     dim = node.attributes["dim"]
-    runs: list[tuple[Value, Slot | None, Value | None]] = []  # The last is a part left as it was.
+    runs: list[_Run] = []
     for part in parts:
-        whole, slot = _origin(part, dim) or (part, None)
-        last, open_slot, _ = runs[-1] if runs else (None, None, None)
-        if slot and open_slot and last is whole and open_slot.end == slot.start:
-            runs[-1] = whole, Slot(dim, open_slot.start, open_slot.length + slot.length), None
+        whole, slot = _origin(part, dim) or (None, None)
+        last = runs[-1] if runs else _Run([])
+        if slot and last.slot and last.whole is whole and last.slot.end == slot.start:
+            last.parts.append(part)
+            runs[-1] = last._replace(slot=last.slot._replace(length=slot.end - last.slot.start))
         else:
-            runs.append((whole, slot, part))
-    if len(runs) == len(parts):
-        return None
-    joined = [ops.window(x, *slot) if slot and not kept else kept for x, slot, kept in runs]
-    return ops.concat(*joined, dim=dim)
+            runs.append(_Run([part], whole, slot))
+    return ops.concat(*map(_Run.emit, runs), dim=dim) if len(runs) < len(parts) else None
 
 
 @PIECES.on(ops.concat)
 def drop_empty_parts(node: Node, *parts: Value) -> Value | None:
     dim = node.attributes["dim"]
     kept = [part for part in parts if part.sizes[dim] != 0 or not may_drop(part)]
-    return (
-        ops.concat(*kept, dim=dim) if kept and (len(kept) < len(parts) or len(kept) == 1) else None
-    )
+    simpler = len(kept) == 1 or 0 < len(kept) < len(parts)
+    return ops.concat(*kept, dim=dim) if simpler else None
 
 
 @PIECES.on(ops.concat, after=[ops.concat])

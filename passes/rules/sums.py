@@ -18,7 +18,8 @@ from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size, substitute, symbols_of
 from autodiff.ir.terms import filled
 from autodiff.ir.types import TensorType
-from autodiff.passes.rewrite import Rules, fits, is_used_once, is_zeros, made_by
+from autodiff.passes.patterns import fits, is_used_once, is_zeros, made_by
+from autodiff.passes.rewrite import Rules
 from autodiff.passes.rules.pieces import Slot, slot_of, written_rows
 
 TILING = Rules()
@@ -86,6 +87,7 @@ def concatenate_tiles(node: Node, *_: Any) -> Value | None:
 
 
 def _scatter_sum(scatters: list[Node]) -> Value:
+    """One scatter for several into the same slot."""
     first = scatters[0]
     if len(scatters) == 1:
         return first.output
@@ -124,4 +126,5 @@ def _concatenate(kind: TensorType, dim: int, tiles: dict[Slot, list[Node]]) -> V
 
 
 def _if_symbols_are_large(size: Size) -> Any:
+    """A key that guesses the order of edges, which is then proved."""
     return substitute(size, dict.fromkeys(symbols_of(size), 1 << 20))

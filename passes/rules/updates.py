@@ -12,11 +12,15 @@ from autodiff.ir.ops.control import branch
 from autodiff.ir.symbols import symbols_defined
 from autodiff.ir.terms import filled
 from autodiff.ir.types import BOOL, TensorType
-from autodiff.passes.rewrite import Rules, is_zeros, made_by
+from autodiff.passes.patterns import is_zeros, made_by
+from autodiff.passes.rewrite import Rules
 from autodiff.passes.rules.pieces import slot_of
 from autodiff.passes.rules.sums import addends, scatter_into_zeros, total_of
 
 SLICE_UPDATES = Rules()
+
+_LARGE_PART = 4
+"""A slice of a quarter or more is better left to fuse with the rest of the sum."""
 
 Update: TypeAlias = Callable[[Value], Value]
 """Emits the sum of its argument and one addend."""
@@ -58,12 +62,9 @@ def _scatter_update(scatter: Node, blocks: list[Block]) -> Update | None:
             total, *(_reach(x, blocks) for x in scatter.inputs[1:])
         )
     nested, slot = _sparse_update(source, blocks), slot_of(scatter)
-    if (
-        not nested
-        and slot
-        and facts().proves_at_most(scatter.output.sizes[slot.dim], 4 * slot.length)
-    ):
-        return None  # So large a slice is better left to fuse with the rest of the sum.
+    sizes = scatter.output.sizes
+    if not nested and slot and facts().proves_at_most(sizes[slot.dim], _LARGE_PART * slot.length):
+        return None
 
     def update(total: Value) -> Value:
         dim, start, *step = (_reach(x, blocks).literal for x in scatter.inputs[2:])

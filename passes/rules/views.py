@@ -10,7 +10,8 @@ from autodiff.ir.builder import facts
 from autodiff.ir.graph import Node, Value
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size, product
-from autodiff.passes.rewrite import Rules, made_by
+from autodiff.passes.patterns import made_by
+from autodiff.passes.rewrite import Rules
 
 VIEWS = Rules()
 

@@ -1,5 +1,7 @@
 """Editing, copying and verifying graphs."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 
@@ -30,8 +32,9 @@ def find(graph, op):
     return next(node for node in graph.walk() if node.op is op)
 
 
-def test_a_copy_is_alike_and_independent(graph):
-    copy = graph.copy()
+@pytest.mark.parametrize("duplicate", [Graph.copy, deepcopy])
+def test_a_copy_is_alike_and_independent(graph, duplicate):
+    copy = duplicate(graph)
     assert str(copy) == str(graph)
     copy.block.set_results([])
     find(copy, ops.loop).erase()
