@@ -143,6 +143,7 @@ def counted_loop(
     trips: Size,
     initials: Sequence[Any],
     body: Callable[..., Sequence[Any]],
+    reverse: bool = False,
     types: Sequence[Type] | None = None,
     **attributes: Any,
 ) -> Loop:
@@ -154,9 +155,10 @@ def counted_loop(
     types = [start.type for start in starts] if types is None else types
     block = build_block([INT, *types], lambda *parameters: [True, *body(*parameters)])
     stacks = [stack_type(trips, value.type) for value in block.results[1 + len(starts) :]]
-    return Loop(
-        builder().insert(loop, [trips, True, *starts], [*types, *stacks], [block], **attributes)
-    )
+    if reverse:
+        attributes["reverse"] = True
+    inputs = [trips, True, *starts]
+    return Loop(builder().insert(loop, inputs, [*types, *stacks], [block], **attributes))
 
 
 def branch(

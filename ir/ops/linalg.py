@@ -122,8 +122,7 @@ def _substitute(a: Value, b: Value, upper: bool, unit: bool = False) -> Value:
         solved = row if unit else row / _row(column, index)
         return [rest - column * solved, terms.squeeze(solved, a.rank - 2)]
 
-    direction = {"reverse": True} if upper else {}
-    (rows,) = counted_loop(a.sizes[-1], [b], step, **direction).stacks
+    (rows,) = counted_loop(a.sizes[-1], [b], step, reverse=upper).stacks
     return terms.move_dim(rows, 0, a.rank - 2)
 
 

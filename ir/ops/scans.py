@@ -29,8 +29,7 @@ def _as_loop(
         state = step(state, *[ops.to(ops.select(item, dim, index), dtype) for item in inputs])
         return [state, ops.to(state, x.dtype)]
 
-    direction = {"reverse": True} if reverse else {}
-    (states,) = counted_loop(x.sizes[dim], [initial], body, **direction).stacks
+    (states,) = counted_loop(x.sizes[dim], [initial], body, reverse=reverse).stacks
     return terms.move_dim(states, 0, dim)
 
 

@@ -109,7 +109,7 @@ def _sweep(
         updated = weights.step(cell, ops.select(from_inputs, 0, index), carried)
         return [*updated, updated[0]]
 
-    loop = counted_loop(xs.sizes[0], state, body, **({"reverse": True} if backwards else {}))
+    loop = counted_loop(xs.sizes[0], state, body, reverse=backwards)
     for value in *loop.carried, *loop.finals:
         value.type = value.type.with_requires_grad(loop.stacks[0].type.requires_grad)
     return loop.stacks[0], loop.finals

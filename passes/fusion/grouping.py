@@ -6,7 +6,7 @@ group. *Free* nodes, such as views, take no level: each group that reads one get
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from autodiff.ir import ops
 from autodiff.ir.cloning import copy_node
@@ -15,6 +15,9 @@ from autodiff.ir.ops.control import has_effects
 from autodiff.ir.ops.registry import CONSTANT, REDUCTION, Op
 from autodiff.ir.ordering import operands_first
 from autodiff.ir.symbols import is_barrier
+
+_LONGEST_CHAIN = 64
+"""Free nodes are copied this far back at most, or `time += dt` in each step would be quadratic."""
 
 
 def group_nodes(
@@ -25,8 +28,9 @@ def group_nodes(
 ) -> list[Node]:
     """Replace the nodes that have a label by `group_op` nodes, and return those."""
     nodes = [node for node in block.nodes if node.op is not CONSTANT]
-    free = {node for node in nodes if is_free(node)}
-    labels = {node: label(node) for node in nodes if node not in free}
+    candidates = dict.fromkeys(filter(is_free, nodes))
+    free = _short_chains(candidates)
+    labels = {n: None if n in candidates else label(n) for n in nodes if n not in free}
     levels = _assign_levels(nodes, labels)
     batches: dict[tuple[int, Hashable], list[Node]] = {}
     for node in sorted(labels, key=levels.__getitem__):
@@ -49,11 +53,22 @@ def group_nodes(
     return [group for _, group in groups if group is not None]
 
 
+def _short_chains(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes, but for one in every `_LONGEST_CHAIN` of those that read one another."""
+    depths: dict[Node | None, int] = {}
+    for node in nodes:
+        depth = 1 + max((depths.get(value.node, 0) for value in node.inputs), default=0)
+        if depth < _LONGEST_CHAIN:
+            depths[node] = depth
+    return set(filter(None, depths))
+
+
 def _writes_in_place(node: Node) -> bool:
     return node.op in (ops.overwrite, ops.overwrite_at) or "updates" in node.attributes
 
 
 def _assign_levels(nodes: list[Node], labels: dict[Node, Hashable | None]) -> dict[Node, int]:
+    """Nothing crosses a fence, and effects keep their order."""
     sources: dict[Node, set[Node]] = {}  # The nodes that each reads, looking through free ones.
     readers: dict[Node, list[Node]] = {node: [] for node in labels}
     levels: dict[Node, int] = {}

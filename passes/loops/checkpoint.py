@@ -106,7 +106,7 @@ def _nest(loop: Loop) -> None:
             parts = {value: ops.select(steps, 0, number) for value, steps in chunked.items()}
             return _run_steps(loop, length, number * length, carried, parts).node.outputs
 
-        outer = counted_loop(chunks, loop.initials, chunk, _carried_types(loop), recompute=1)
+        outer = counted_loop(chunks, loop.initials, chunk, types=_carried_types(loop), recompute=1)
         finals = outer.finals
         stacks = [ops.reshape(stack, (done, *stack.sizes[2:])) for stack in outer.stacks]
         if left != 0:
@@ -131,7 +131,7 @@ def _run_steps(
                 copy_node(node, builder().before, renamed)
         return [look_up(value, renamed, loop.body.graph) for value in loop.body.results[1:]]
 
-    return counted_loop(trips, initials, step, _carried_types(loop))
+    return counted_loop(trips, initials, step, types=_carried_types(loop))
 
 
 def _carried_types(loop: Loop) -> list[Type]:
