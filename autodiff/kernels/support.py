@@ -46,6 +46,8 @@ def has_native_form(node: Node) -> bool:
     """Whether a kernel description can hold the node and all that is inside it."""
     if node.op is CONSTANT or is_free(node):
         return has_kernel_types(node)
+    if node.op is ops.item:  # Of a tensor that is not on the CPU.
+        return has_kernel_types(node) and uses_triton(node.inputs[0].device)
     if node.op in (ops.mm, ops.bmm):
         dtype = node.output.dtype
         usual = dtype in (torch.float32, torch.float64)
@@ -63,7 +65,8 @@ def native_device(node: Node) -> torch.device | None:
     device = device_of(node)
     if uses_triton(device):
         return device if _suits_triton(node, device) else None
-    return CPU if device == CPU else None
+    # A loop can make a tensor on a GPU and read a number from it, with none going in or out.
+    return CPU if device == CPU and _devices_read(node) <= {CPU} else None
 
 
 def runs_natively(node: Node) -> bool:
@@ -90,17 +93,32 @@ def adds_at_indices(node: Node) -> bool:
     )
 
 
+def reads_device(node: Node, device: torch.device) -> bool:
+    """Whether the node is a loop that takes numbers from the device, so that eager waits in it."""
+    return node.op is ops.loop and device in _devices_read(node)
+
+
+def _devices_read(node: Node) -> set[torch.device]:
+    inside = nodes_within(node) if node.blocks else ()
+    return {inner.inputs[0].device for inner in inside if inner.op is ops.item}
+
+
 def _suits_triton(node: Node, device: torch.device) -> bool:
-    """The host must never wait for a kernel: not for a result, nor to raise an error."""
-    if node.op is ops.if_ or (node.op is ops.loop and not Loop(node).is_counted):
-        return False  # The host knows the conditions, and launches only what runs.
-    if not are_on(device, (value for value in node.outputs if value.uses)):
+    """Unless eager does, the host must not wait for a kernel: for a result, or to raise."""
+    if node.op is ops.if_:
+        return False  # The host knows the condition, and launches only what runs.
+    if not reads_device(node, device) and _would_wait(node, device):
         return False
     for inner in nodes_within(node):
-        if inner.op is ops.assert_ and not are_on(device, inner.inputs):
-            return False
         if adds_at_indices(inner) and inner.output.dtype not in _ATOMIC_DTYPES:
             return False
         if not inner.blocks and device_of(inner) not in (device, CPU):
             return False
     return True
+
+
+def _would_wait(node: Node, device: torch.device) -> bool:
+    if node.op is ops.loop and not Loop(node).is_counted:
+        return True
+    checked = (inner.inputs[0] for inner in nodes_within(node) if inner.op is ops.assert_)
+    return not are_on(device, (*checked, *(value for value in node.outputs if value.uses)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,23 +13,28 @@ import torch
 from autodiff.ir.errors import RunError
 from autodiff.ir.graph import Graph, Value
 from autodiff.ir.types import CPU, ScalarType, TensorType, sizes_in
-from autodiff.kernels.cuda.tiling import ALIGNMENT
+from autodiff.kernels.cuda.status import STATUS_DTYPE
+from autodiff.kernels.cuda.tuning import ALIGNMENT
 from autodiff.kernels.description import Program
-from autodiff.kernels.support import adds_at_indices, nodes_within
-from autodiff.runtime import cuda_graphs
-from autodiff.runtime.cuda_plan import Plan, Variant
-from autodiff.runtime.layouts import Order
+from autodiff.kernels.support import adds_at_indices, nodes_within, reads_device
+from autodiff.runtime.cuda_graphs import Replayer
+from autodiff.runtime.cuda_plan import Plan
+from autodiff.runtime.cuda_variant import Variant
+from autodiff.runtime.layouts import Layout, Order
 from autodiff.runtime.variants import MOST_PLANS, Variants
 
 _UNSEEN: Any = object()
 
-Call = Callable[[list[Any]], list[Any]]
+Runner = Callable[[list[Any]], list[Any]]
 
 
 class TritonFunction:
     """`run(*inputs, symbols=None)` queues the work on the current stream of `device`, and returns
     fresh outputs. What the kernels cannot take goes to `fallback`, as does everything once they
-    have failed to compile or launch."""
+    have failed to compile or launch.
+
+    The host waits for the work only if a loop reads numbers from the device, as eager then does.
+    """
 
     def __init__(
         self,
@@ -50,10 +56,13 @@ class TritonFunction:
         self._visitors = self._positions(
             lambda v: isinstance(v.type, TensorType) and v.device != device
         )
-        self._numbers_out = [
-            at for at, v in enumerate(graph.outputs) if isinstance(v.type, ScalarType)
+        self._may_wait = any(reads_device(node, device) for node in graph.nodes)
+        self._read_back = [
+            (at, torch.Tensor.item if isinstance(value.type, ScalarType) else torch.Tensor.cpu)
+            for at, value in enumerate(graph.outputs)
+            if isinstance(value.type, ScalarType) or value.device != device
         ]
-        self._calls: dict[Any, Call | None] = {}
+        self._calls: dict[Any, Runner | None] = {}
         self._has_failed = False
 
     def _positions(self, test: Callable[[Value], Any]) -> list[int]:
@@ -104,24 +113,35 @@ class TritonFunction:
                 outputs = call(items)
         else:
             outputs = call(items)
-        for at in self._numbers_out:  # Only when the kernels are simulated.
-            outputs[at] = outputs[at].item()
+        for at, read in self._read_back:
+            outputs[at] = read(outputs[at])
         return outputs
 
-    def _prepare(self, items: list[Any], symbols: Any) -> Call | None:
+    def _prepare(self, items: list[Any], symbols: Any) -> Runner | None:
         chosen = self._variants.choose(items, symbols, self._is_readable)
         if chosen is None:
             return None
         variant, values, layouts = chosen
-        kind = cuda_graphs.Replayer if variant.has_host_loop else Plan
-        return kind(variant, values, items, layouts, self._device).run
+        if variant.messages:
+            layouts = [*layouts, Layout((), (), STATUS_DTYPE)]
+        kind = Replayer if variant.is_unrolled else Plan
+        run = kind(variant, values, items, layouts, self._device).run
+        return functools.partial(_run_checked, run, variant.messages) if variant.messages else run
 
     def _is_readable(self, value: Value, item: torch.Tensor) -> bool:
         device = self._device if value.rank else value.device
         return item.device == device and _alignment(item) is not None
 
     def _compile(self, program: Program) -> Variant:
-        return Variant(program, self._positions(lambda v: not v.rank and v.device == CPU))
+        on_host = self._positions(lambda v: not v.rank and v.device == CPU)
+        return Variant(program, on_host, self._may_wait)
+
+
+def _run_checked(run: Runner, messages: dict[int, str], items: list[Any]) -> list[Any]:
+    *outputs, status = run(items)
+    if (failed := status.item()) in messages:
+        raise RunError(messages[failed])
+    return outputs
 
 
 def _alignment(tensor: torch.Tensor) -> bool | None:

@@ -2,69 +2,44 @@
 
 from __future__ import annotations
 
-import functools
-import os
+import itertools
 import struct
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
+from attrs import Factory, define, evolve
 
 from autodiff.ir.sizes import Size, Symbol, substitute
-from autodiff.ir.types import CPU
-from autodiff.kernels.cuda.emit_kernel import Source, emit_kernel
-from autodiff.kernels.cuda.schedule import HostLoop, Kernel, Step, launches, schedule, strides_along
-from autodiff.kernels.cuda.tiling import ALIGNMENT
-from autodiff.kernels.description import Access, Axis, Buffer, Footprint, Product, Program
+from autodiff.kernels.cuda.products import strides_along
+from autodiff.kernels.cuda.steps import Kernel, Step, SteppedLoop, UnrolledLoop
+from autodiff.kernels.cuda.tuning import ALIGNMENT
+from autodiff.kernels.description import Access, Axis, Buffer, Product
+from autodiff.runtime import cuda_driver
 from autodiff.runtime.buffers import lay_out
+from autodiff.runtime.cuda_variant import Variant
 from autodiff.runtime.layouts import Layout
 
+STEPS_BEFORE_RECORDING = 3  # A shorter loop would not repay the capture.
+_MOST_RECORDINGS = 4  # Of one step.
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
 
-class Variant:
-    """A program's schedule and sources, for inputs of given strides.
+@define
+class Call:
+    """What one call's launches work on."""
 
-    The inputs at `on_host` are passed by value, unless the launches are to be replayed: a CUDA
-    graph keeps its arguments, so it reads them from memory.
-    """
-
-    def __init__(self, program: Program, on_host: list[int]) -> None:
-        self.program, self.on_host = program, on_host
-        self.steps = schedule(program)
-        self.has_host_loop = any(isinstance(step, HostLoop) for step in self.steps)
-        self.by_value = set() if self.has_host_loop else {program.inputs[at] for at in on_host}
-        self.sources = {
-            step: emit_kernel(step, self.by_value)
-            for step in launches(self.steps)
-            if isinstance(step, Kernel)
-        }
-        if "kernels" in os.environ.get("AUTODIFF_LOG", ""):
-            print(*(source.text for source, _ in self.sources.values()), sep="\n", file=sys.stderr)
-        self.lives: dict[Buffer, tuple[Size, int, int]] = {}  # Bytes, first step and last step.
-        for at, step in enumerate(self.steps):
-            for launch in launches([step]):
-                self._extend_lives(launch, at)
-        for buffer in (*program.inputs, *program.outputs):
-            self.lives.pop(buffer, None)
-
-    def _extend_lives(self, launch: Kernel | Product, at: int) -> None:
-        kernel = launch if isinstance(launch, Kernel) else Kernel([], [launch])
-        footprint = Footprint.of(*kernel.body)
-        for buffer in footprint.reads | footprint.writes:
-            copies = kernel.programs if buffer in kernel.private else 1
-            first = self.lives[buffer][1] if buffer in self.lives else at
-            self.lives[buffer] = buffer.length * copies * buffer.dtype.itemsize, first, at
-
-
-class _Call(NamedTuple):
     words: list[int]  # By slot: addresses, numbers passed by value, sizes and loop indices.
     tensors: list[Any]  # The inputs, the outputs, and the arena that holds the temporaries.
+    outputs: list[torch.Tensor]
     stream: int | None
+    # Calls with the same key can replay each other's steps. None if nothing may be recorded.
+    key: Hashable | None = None
+    steps_taken: Counter[ReplayedStep] = Factory(Counter)
 
 
-Action = Callable[[_Call], None]
+Action = Callable[[Call], None]
 
 
 class Plan:
@@ -81,7 +56,7 @@ class Plan:
         self._variant, self._symbols = variant, symbols
         self._layouts, self._device = layouts, device
         program = variant.program
-        lives: list[Any] = [(self._size(size), *steps) for size, *steps in variant.lives.values()]
+        lives = [(self._size(size), first, last) for size, first, last in variant.lives.values()]
         self._offsets, self.arena_bytes = lay_out(lives, 0)
         self._passed = [*program.inputs, *program.outputs]
         self._slot_of: dict[Buffer | Symbol, int] = {
@@ -97,9 +72,14 @@ class Plan:
             for buffer, item in zip(program.inputs, examples, strict=True)
             if buffer in variant.by_value or item.data_ptr() % ALIGNMENT
         }
-        self._actions = [self._action(step) for step in variant.steps]
+        self.launch = self._sequence(variant.steps)
 
     def run(self, inputs: list[Any]) -> list[torch.Tensor]:
+        call = self.allocate(inputs)
+        self.launch(call)
+        return call.outputs
+
+    def allocate(self, inputs: list[Any]) -> Call:
         device = self._device
         outputs = [layout.empty(device) for layout in self._layouts]
         tensors = inputs + outputs
@@ -109,11 +89,10 @@ class Plan:
             start = arena.data_ptr()
             words += [start + offset for offset in self._offsets]
             tensors.append(arena)
-        stream = None if device == CPU else torch._C._cuda_getCurrentRawStream(device.index)
-        call = _Call(words + self._sizes, tensors, stream)
-        for action in self._actions:
-            action(call)
-        return outputs
+        call = Call(words + self._sizes, tensors, outputs, cuda_driver.current_stream(device))
+        if self._variant.is_stepped and (context := cuda_driver.recording_context(device)):
+            call.key = context, *words
+        return call
 
     def _size(self, size: Size) -> Any:
         return substitute(size, self._symbols)
@@ -125,13 +104,16 @@ class Plan:
             self._sizes.append(0 if isinstance(item, Axis) else self._symbols[item])
         return self._slot_of[item]
 
-    def _varying(self, size: Size) -> Callable[[_Call], Any]:
+    def _varying(self, size: Size) -> Callable[[Call], Any]:
         """Evaluates a size that may depend on the indices of loops."""
         rest = self._size(size)
         if isinstance(rest, int):
             return lambda call: rest
         slots = {index: self._slot(index) for index in rest.symbols}
         return lambda call: substitute(rest, {i: call.words[slot] for i, slot in slots.items()})
+
+    def _sequence(self, steps: Sequence[Step]) -> Action:
+        return _in_turn([self._action(step) for step in steps])
 
     def _action(self, step: Step) -> Action:
         if isinstance(step, Kernel):
@@ -147,46 +129,108 @@ class Plan:
             else self._symbols.get(item, 1) % ALIGNMENT == 0
             for item in parameters
         )
-        launch = launcher(source, aligned, self._size(kernel.programs), self._device)
+        launch = cuda_driver.launcher(source, aligned, self._size(kernel.programs), self._device)
         return lambda call: launch(*[call.words[slot] for slot in slots], stream=call.stream)
 
     def _product(self, item: Product) -> Action:
         batch = [] if item.batch.extent == 1 else [item.batch]
-        left = self._view(item, item.left, [*batch, item.row, item.inner])
-        right = self._view(item, item.right, [*batch, item.inner, item.column])
-        result = self._view(item, item.result, [*batch, item.row, item.column])
+        unbatched = {item.batch: 0}
+
+        def operand(access: Access, *axes: Axis) -> Callable[[Call], torch.Tensor]:
+            strides, offset = strides_along(access, [*batch, *axes])
+            sizes = [axis.extent for axis in (*batch, *axes)]
+            return self._view(access.buffer, sizes, strides, substitute(offset, unbatched))
+
+        left = operand(item.left, item.row, item.inner)
+        right = operand(item.right, item.inner, item.column)
+        result = operand(item.result, item.row, item.column)
         multiply: Any = torch.bmm if batch else torch.mm
         return lambda call: multiply(left(call), right(call), out=result(call))
 
-    def _view(self, item: Product, access: Access, axes: list[Axis]) -> Callable[[_Call], Any]:
-        steps, rest = strides_along(access, axes)
-        sizes = [self._size(axis.extent) for axis in axes]
-        strides = list(map(self._varying, steps))
-        offset = self._varying(substitute(rest, {item.batch: 0}))
-        slot, dtype = self._slot(access.buffer), access.buffer.dtype
+    def _view(
+        self, buffer: Buffer, sizes: Sequence[Size], strides: Sequence[Size], offset: Size
+    ) -> Callable[[Call], torch.Tensor]:
+        shape, slot = list(map(self._size, sizes)), self._slot(buffer)
+        steps, shift = list(map(self._varying, strides)), self._varying(offset)
 
-        def view(call: _Call) -> torch.Tensor:
+        def view(call: Call) -> torch.Tensor:
             if slot < len(self._passed):
                 base = call.tensors[slot]
                 start = base.storage_offset()
             else:
-                base = call.tensors[-1].view(dtype)
-                start = self._offsets[slot - len(self._passed)] // dtype.itemsize
-            return base.as_strided(sizes, [s(call) for s in strides], start + offset(call))
+                base = call.tensors[-1].view(buffer.dtype)
+                start = self._offsets[slot - len(self._passed)] // buffer.dtype.itemsize
+            return base.as_strided(shape, [step(call) for step in steps], start + shift(call))
 
         return view
 
-    def _loop(self, loop: HostLoop) -> Action:
-        slot, trips = self._slot(loop.index), self._varying(loop.trips)
-        body = [self._action(step) for step in loop.body]
+    def _loop(self, loop: UnrolledLoop | SteppedLoop) -> Action:
+        slot = self._slot(loop.index)
+        body = (self._sequence if isinstance(loop, UnrolledLoop) else self._replayed)(loop.body)
+        if isinstance(loop.trips, Buffer):
+            return _while(self._view(loop.trips, (), (), 0), slot, body)
+        trips = self._varying(loop.trips)
 
-        def repeat(call: _Call) -> None:
+        def repeat(call: Call) -> None:
             for index in range(trips(call))[:: -1 if loop.reverse else 1]:
                 call.words[slot] = index
-                for action in body:
-                    action(call)
+                body(call)
 
         return repeat
+
+    def _replayed(self, steps: Sequence[Step]) -> Action:
+        """A stepped loop's body. The loops inside it replay their own steps."""
+        actions: list[Action] = []
+        for is_loop, run in itertools.groupby(steps, lambda step: isinstance(step, SteppedLoop)):
+            launch = self._sequence(list(run))
+            actions.append(launch if is_loop else ReplayedStep(launch, self._device))
+        return _in_turn(actions)
+
+
+class ReplayedStep:
+    """Launches that are the same in each step of a loop: after a few steps, a CUDA graph of them.
+
+    It is recorded on the call's own tensors, and keeps none of them. A later call replays it from
+    its first step if it is given the same addresses, as torch's allocator tends to do.
+    """
+
+    def __init__(self, launch: Action, device: torch.device) -> None:
+        self._launch, self._device = launch, device
+        self._replays: dict[Hashable, cuda_driver.Replay] = {}
+
+    def __call__(self, call: Call) -> None:
+        if replay := self._replays.get(call.key):
+            replay()
+            return
+        self._launch(call)
+        call.steps_taken[self] += 1
+        if call.key is not None and call.steps_taken[self] >= STEPS_BEFORE_RECORDING:
+            replay = record(self._launch, call, self._device)
+            newest = list(self._replays.items())[1 - _MOST_RECORDINGS :]
+            self._replays = dict([*newest, (call.key, replay)])
+
+
+def record(launch: Action, call: Call, device: torch.device) -> cuda_driver.Replay:
+    return cuda_driver.record(lambda stream: launch(evolve(call, stream=stream)), device)
+
+
+def _in_turn(actions: Sequence[Action]) -> Action:
+    def run(call: Call) -> None:
+        for action in actions:
+            action(call)
+
+    return actions[0] if len(actions) == 1 else run
+
+
+def _while(flag_of: Callable[[Call], torch.Tensor], index_slot: int, body: Action) -> Action:
+    def repeat(call: Call) -> None:
+        flag = flag_of(call)
+        call.words[index_slot] = 0
+        while flag.item():
+            body(call)
+            call.words[index_slot] += 1
+
+    return repeat
 
 
 def as_number(item: Any) -> Any:
@@ -194,25 +238,7 @@ def as_number(item: Any) -> Any:
 
 
 def _as_word(dtype: torch.dtype) -> Callable[[Any], int]:
+    """Makes a number an int64 argument: itself, or the bits of a float64."""
     if dtype.is_floating_point:
         return lambda item: _WORD.unpack(_DOUBLE.pack(as_number(item)))[0]
     return int
-
-
-def launcher(
-    source: Source, aligned: tuple[bool, ...], programs: int, device: torch.device
-) -> Callable[..., None]:
-    """A function that takes the kernel's arguments, as integers, and a stream."""
-    if device == CPU:
-        from autodiff.kernels.cuda.simulator import simulate
-
-        return simulate(source, programs)
-    from autodiff.kernels.cuda.compiler import compile_kernel
-
-    return compile_kernel(source, aligned, _capability(device), device)[programs, 1, 1]
-
-
-@functools.cache
-def _capability(device: torch.device) -> int:
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 
 from autodiff.kernels.cuda import library
 from autodiff.kernels.cuda.emit_kernel import FUNCTION, Source
-from autodiff.kernels.cuda.tiling import ALIGNMENT, WARP
+from autodiff.kernels.cuda.tuning import ALIGNMENT, WARP
 
 _OPTIONS = {
     "num_stages": 1,  # A load fetched a step early would pass the barrier that protects it.

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from autodiff.ir.sizes import Symbol
 from autodiff.kernels.cuda import arithmetic
 from autodiff.kernels.cuda.emit_nest import emit_nest, emit_product
-from autodiff.kernels.cuda.schedule import Kernel
 from autodiff.kernels.cuda.source import Evaluator, Writer
-from autodiff.kernels.cuda.tiling import BLOCK, WARP
+from autodiff.kernels.cuda.steps import Kernel
+from autodiff.kernels.cuda.tuning import BLOCK, WARP
 from autodiff.kernels.description import (
+    Access,
     Branch,
     Buffer,
     Footprint,
@@ -21,6 +22,7 @@ from autodiff.kernels.description import (
     Repeat,
     Scalar,
     Statement,
+    load,
     own_reads,
     own_writes,
     walk,
@@ -71,6 +73,9 @@ class _Emitter:
             writer.bound[axis] = writer.assign(f"{rest} % {size(axis.extent)}")
             rest = writer.assign(f"{rest} // {size(axis.extent)}")
         writer.bound.update(dict.fromkeys(self.kernel.grid[:1], rest))
+        for index, buffer in self.kernel.indices.items():
+            writer.bound[index] = Evaluator(writer).value(load(Access(buffer, 0)))
+            self.unordered.reads.add(buffer)
         for statement in walk(self.kernel.body):
             for buffer, _ in own_writes(statement):
                 if buffer in self.kernel.private and buffer not in writer.bound:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from attrs import define, evolve
 
 from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Size, contiguous_strides, product, split_linear
+from autodiff.kernels.cuda import tuning
 from autodiff.kernels.cuda.arithmetic import folding_dtype
 from autodiff.kernels.description import (
     Access,
@@ -19,6 +21,7 @@ from autodiff.kernels.description import (
     Nest,
     Product,
     Store,
+    Strided,
     cast,
     free_symbols,
     load,
@@ -27,15 +30,6 @@ from autodiff.kernels.description import (
     scalar,
 )
 from autodiff.kernels.work import instructions
-
-BLOCK = 1024  # Points that a program holds at once.
-ENOUGH_PROGRAMS = 256  # To keep a large GPU busy.
-WARP = 32
-ALIGNMENT = 16  # Triton makes wide loads where addresses and sizes are multiples of this.
-DOT_SIDE = 16  # The least that `tl.dot` takes.
-_LONG_BODY = 400  # Instructions, above which a whole block would spill registers.
-_MOST_PROGRAMS = 1024  # Over which a reduction is spread.
-_SHORT_LOOP = 8  # Blocks in a row, below which a second launch costs more than it saves.
 
 
 class Share(NamedTuple):
@@ -62,12 +56,13 @@ class Tiling:
 
 
 def power_of_two(count: int) -> int:
+    """The least that is no smaller than `count`."""
     return 1 << max(count - 1, 0).bit_length()
 
 
 def block_for(count: int) -> int:
     """Smaller blocks for fewer points, down to a point for each thread."""
-    return min(max(power_of_two(count // ENOUGH_PROGRAMS), 4 * WARP), BLOCK)
+    return min(max(power_of_two(count // tuning.ENOUGH_PROGRAMS), 4 * tuning.WARP), tuning.BLOCK)
 
 
 def parts_of(extent: Size, span: int) -> Share:
@@ -84,7 +79,15 @@ def points(statement: Nest | Product) -> int:
     return estimate(product(axis.extent for axis in axes_of(statement)))
 
 
+def dense_access(dtype: torch.dtype, axes: Sequence[Axis]) -> Access:
+    """Into a new buffer that has an element for each point of the axes."""
+    extents = [axis.extent for axis in axes]
+    place = Strided(Buffer(dtype, product(extents)), 0, contiguous_strides(extents))
+    return place.at([axis.size for axis in axes])
+
+
 def folded_axes(nest: Nest, store: Store) -> list[Axis]:
+    """Those that the store reduces over."""
     if store.combine is None or store.accumulates:
         return []
     kept = free_symbols(store.target.offset)
@@ -107,7 +110,7 @@ def tile_nest(nest: Nest, shares: dict[Axis, Share], budget: int) -> Tiling:
     strides = {axis: least_stride(nest, axis) for axis in nest.axes}
     nearest = sorted(reversed(nest.axes), key=strides.__getitem__)
     tiling = Tiling(dict.fromkeys(reversed(nearest), 1), shares)
-    budget //= 4 if instructions(nest) > _LONG_BODY else 1
+    budget //= 4 if instructions(nest) > tuning.LONG_BODY else 1
 
     def widen(axis: Axis, most: int) -> None:
         others = math.prod(tiling.blocks.values()) // tiling.blocks[axis]
@@ -117,7 +120,7 @@ def tile_nest(nest: Nest, shares: dict[Axis, Share], budget: int) -> Tiling:
     folded = {axis for store in nest.stores for axis in folded_axes(nest, store)}
     for axis in nearest:
         if strides[axis] == 1:
-            widen(axis, WARP)
+            widen(axis, tuning.WARP)
     for axis in sorted(nearest, key=lambda axis: axis not in folded):
         widen(axis, budget)
     return tiling
@@ -126,15 +129,17 @@ def tile_nest(nest: Nest, shares: dict[Axis, Share], budget: int) -> Tiling:
 def spread_nest(nest: Nest) -> Tiling:
     """A grid for a nest that has a kernel to itself."""
     folded = {axis for store in nest.stores for axis in folded_axes(nest, store)}
-    tiling = tile_nest(nest, {}, BLOCK if folded else block_for(points(nest)))
+    tiling = tile_nest(nest, {}, tuning.BLOCK if folded else block_for(points(nest)))
     counts = {axis: -(-estimate(axis.extent) // block) for axis, block in tiling.blocks.items()}
     programs = math.prod(count for axis, count in counts.items() if axis not in folded)
     in_a_row = math.prod(counts[axis] for axis in folded)
     for axis, block in tiling.blocks.items():
         if axis not in folded and tiling.loops_over(axis):
             tiling.shares[axis] = parts_of(axis.extent, block)
-        elif counts[axis] > 1 and programs < ENOUGH_PROGRAMS and in_a_row > _SHORT_LOOP:
-            each = max(-(-counts[axis] * programs // _MOST_PROGRAMS), 1 if block > 1 else 2)
+        elif (
+            counts[axis] > 1 and programs < tuning.ENOUGH_PROGRAMS and in_a_row > tuning.SHORT_LOOP
+        ):
+            each = max(-(-counts[axis] * programs // tuning.MOST_PROGRAMS), 1 if block > 1 else 2)
             tiling.shares[axis] = parts_of(axis.extent, block * each)
             programs *= -(-counts[axis] // each)
     return tiling
@@ -150,10 +155,7 @@ def split_off_totals(nest: Nest, tiling: Tiling) -> tuple[Nest, list[Nest]]:
         parts = [tiling.shares[axis].part for axis in folded if axis in tiling.shares]
         if parts:
             axes = (*parts, *(axis for axis in tiling.blocks if axis not in folded))
-            extents = [axis.extent for axis in axes]
-            steps = zip(axes, contiguous_strides(extents), strict=True)
-            partials = Buffer(folding_dtype(store.value.dtype), product(extents))
-            place = Access(partials, sum(axis.size * stride for axis, stride in steps))
+            place = dense_access(folding_dtype(store.value.dtype), axes)
             finishers.setdefault(axes, []).append(evolve(store, value=load(place)))
             store = evolve(store, target=place)
         stores.append(store)
@@ -163,9 +165,10 @@ def split_off_totals(nest: Nest, tiling: Tiling) -> tuple[Nest, list[Nest]]:
 def tile_product(item: Product, shares: dict[Axis, Share]) -> Tiling | None:
     """Blocks for `tl.dot`; None if a program's share is too small for it, or is float64."""
     tiling = Tiling(dict.fromkeys(axes_of(item), 1), shares)
-    for axis, most in ((item.row, 32), (item.column, 64), (item.inner, 32)):
+    sides = tuning.DOT_ROWS, tuning.DOT_COLUMNS, tuning.DOT_DEPTH
+    for axis, most in zip((item.row, item.column, item.inner), sides, strict=True):
         length = estimate(tiling.length(axis))
-        if length < DOT_SIDE or item.result.buffer.dtype == torch.float64:
+        if length < tuning.DOT_SIDE or item.result.buffer.dtype == torch.float64:
             return None
         tiling.blocks[axis] = min(power_of_two(length), most)
     return tiling

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from autodiff.kernels.cuda import schedule, tiling
+from autodiff.kernels.cuda import tuning
+from tests.kernels.cuda.stand_ins import Capture, PretendGpu
 
 
 @pytest.fixture
@@ -27,9 +28,22 @@ def device(request):
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Small tensors then take the paths of large ones: many programs, loops and launches."""
-    monkeypatch.setattr(tiling, "BLOCK", 16)
-    monkeypatch.setattr(tiling, "WARP", 2)
-    monkeypatch.setattr(tiling, "_SHORT_LOOP", 1)
-    for name, value in (("BLOCK", 16), ("WARP", 2), ("ENOUGH_PROGRAMS", 4)):
-        monkeypatch.setattr(schedule, name, value)
-    monkeypatch.setattr(schedule, "_POINTS_PER_LAUNCH", 8)
+    sizes = {"BLOCK": 16, "WARP": 2, "SHORT_LOOP": 1, "ENOUGH_PROGRAMS": 4, "POINTS_PER_LAUNCH": 8}
+    for name, value in sizes.items():
+        monkeypatch.setattr(tuning, name, value)
+
+
+@pytest.fixture
+def heavy_steps(monkeypatch):
+    """No loop is light enough for a persistent kernel."""
+    monkeypatch.setattr(tuning, "POINTS_PER_LAUNCH", 0)
+
+
+@pytest.fixture
+def capture(watch, monkeypatch):
+    return Capture(monkeypatch)
+
+
+@pytest.fixture
+def pretend_gpu(capture, monkeypatch):
+    return PretendGpu(monkeypatch)

@@ -15,7 +15,7 @@ from autodiff.ir.graph import Graph
 from autodiff.ir.ops.control import branch, counted_loop
 from autodiff.ir.types import CPU, FLOAT, TensorType
 from autodiff.kernels import support
-from autodiff.kernels.cuda import schedule
+from autodiff.kernels.cuda import tuning
 from autodiff.passes.dce import eliminate_dead_code
 from autodiff.runtime.executable import Executable
 from autodiff.runtime.interpreter import Interpreter
@@ -102,7 +102,7 @@ def test_arithmetic_is_exact_and_loads_are_wide(compile_launches):
 
 
 def test_a_persistent_loop_has_barriers_and_no_tensor_cores(compile_launches, monkeypatch):
-    monkeypatch.setattr(schedule, "_DOT_PROGRAMS", 2)
+    monkeypatch.setattr(tuning, "DOT_PROGRAMS", 2)
     inputs = recurrence_inputs(steps=2, rows=32, width=16)
     ptx = compile_launches(build(recurrence, *inputs), inputs)
     assert "bar.sync" in ptx and "fma.rn.f32" in ptx

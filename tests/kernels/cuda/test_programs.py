@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autodiff
-from autodiff.kernels.cuda import schedule
+from autodiff.kernels.cuda import tuning
 from tests.oracle import assert_like_eager, assert_same
 
 
@@ -53,7 +53,7 @@ def test_a_norm_and_a_loss_at_changing_sizes(device):
 @pytest.mark.parametrize("persistent", [True, False])
 def test_a_recurrence_at_changing_lengths_and_batches(persistent, device, monkeypatch):
     if not persistent:
-        monkeypatch.setattr(schedule, "_POINTS_PER_LAUNCH", 1)
+        monkeypatch.setattr(tuning, "POINTS_PER_LAUNCH", 1)
     compiled = None
     for steps, rows in ((5, 3), (6, 4), (4, 7), (4, 7), (4, 7)):
         args = sequence_inputs(device, steps, rows)

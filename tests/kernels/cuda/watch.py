@@ -4,11 +4,15 @@ The interpreter runs programs in turn, each as if it had one thread. This watche
 accesses, and fails on any outside the kernel's buffers, and on any pair that a GPU could reorder.
 """
 
+import ctypes
+
 import numpy as np
 from triton.runtime.interpreter import interpreter_builder
 
 from autodiff.kernels.description import Buffer
-from autodiff.runtime import cuda_graphs, cuda_plan
+from autodiff.runtime import cuda_driver
+from autodiff.runtime.cuda_graphs import memory_of
+from autodiff.runtime.cuda_plan import Plan
 
 CONFLICTS = {"load": ("store", "add"), "store": ("load", "store", "add"), "add": ("load", "store")}
 
@@ -26,12 +30,11 @@ class Watch:
 
     def __init__(self, monkeypatch):
         self.launches = []
-        self.last_call = None
         self.wrap(monkeypatch, "create_masked_load", lambda p, mask, *_: ("load", p, mask))
         self.wrap(monkeypatch, "create_masked_store", lambda p, _, mask, *__: ("store", p, mask))
         self.wrap(monkeypatch, "create_atomic_rmw", lambda _, p, __, mask, *___: ("add", p, mask))
         monkeypatch.setattr(interpreter_builder, "create_barrier", self.barrier)
-        launcher, action = cuda_plan.launcher, cuda_plan.Plan._action
+        launcher, action, allocate = cuda_driver.launcher, Plan._kernel, Plan.allocate
 
         def counted(source, aligned, programs, device):
             launch = launcher(source, aligned, programs, device)
@@ -54,8 +57,16 @@ class Watch:
 
             return run
 
-        monkeypatch.setattr(cuda_plan, "launcher", counted)
-        monkeypatch.setattr(cuda_plan.Plan, "_action", watched)
+        def poisoned(plan, inputs):
+            """What is read before it is written comes out as NaN."""
+            call = allocate(plan, inputs)
+            for tensor in call.tensors[len(inputs) :]:
+                ctypes.memset(tensor.data_ptr(), 255, tensor.nbytes)
+            return call
+
+        monkeypatch.setattr(cuda_driver, "launcher", counted)
+        monkeypatch.setattr(Plan, "_kernel", watched)
+        monkeypatch.setattr(Plan, "allocate", poisoned)
 
     @property
     def sources(self):
@@ -72,18 +83,14 @@ class Watch:
 
     def start(self, plan, step, call):
         variant = plan._variant
-        if call is not self.last_call:  # What is read before it is written comes out as NaN.
-            self.last_call = call
-            for tensor in call.tensors[len(variant.program.inputs) :]:
-                tensor.untyped_storage().fill_(255)
         self.ranges, self.inputs = [], []
-        for item in variant.sources[step][1] if step in variant.sources else ():
+        for item in variant.sources[step][1]:
             if isinstance(item, Buffer) and item not in variant.by_value:
                 slot = plan._slot(item)
                 if item in variant.lives:
-                    size = plan._size(variant.lives[item][0])
+                    size = plan._size(variant.lives[item].size)
                 else:
-                    size = cuda_graphs._span(call.tensors[slot]).nbytes
+                    size = memory_of(call.tensors[slot]).nbytes
                 ranges = self.inputs if item in variant.program.inputs else self.ranges
                 ranges.append((call.words[slot], call.words[slot] + size))
         self.program = None

@@ -1,0 +1,62 @@
+"""A program's launches and their sources, for inputs of given strides and of any sizes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from autodiff.ir.sizes import Size
+from autodiff.kernels.cuda.emit_kernel import emit_kernel
+from autodiff.kernels.cuda.schedule import schedule
+from autodiff.kernels.cuda.status import report_checks
+from autodiff.kernels.cuda.steps import Kernel, Step, SteppedLoop, UnrolledLoop, launches
+from autodiff.kernels.description import Buffer, Footprint, Program
+
+
+class Life(NamedTuple):
+    """A temporary's size in bytes, and the first and last steps that touch it."""
+
+    size: Size
+    first: int
+    last: int
+
+
+class Variant:
+    """The inputs at `on_host` are passed by value, unless all the launches are to be replayed:
+    a CUDA graph keeps its arguments, so it reads them from memory.
+
+    If the host `may_wait` for the program, its checks come back as a status: see `messages`.
+    """
+
+    def __init__(self, program: Program, on_host: list[int], may_wait: bool) -> None:
+        self.program, self.on_host = program, on_host
+        self.messages = report_checks(program) if may_wait else {}
+        self.steps = schedule(program, may_wait)
+        self.is_unrolled = any(isinstance(step, UnrolledLoop) for step in self.steps)
+        self.is_stepped = any(isinstance(step, SteppedLoop) for step in self.steps)
+        self.by_value = set() if self.is_unrolled else {program.inputs[at] for at in on_host}
+        self.sources = {
+            step: emit_kernel(step, self.by_value)
+            for step in launches(self.steps)
+            if isinstance(step, Kernel)
+        }
+        if "kernels" in os.environ.get("AUTODIFF_LOG", ""):
+            print(*(source.text for source, _ in self.sources.values()), sep="\n", file=sys.stderr)
+        self.lives = _lives(self.steps)
+        for buffer in (*program.inputs, *program.outputs):
+            self.lives.pop(buffer, None)
+
+
+def _lives(steps: Sequence[Step]) -> dict[Buffer, Life]:
+    kernels = (launch for launch in launches(steps) if isinstance(launch, Kernel))
+    copies = {buffer: kernel.programs for kernel in kernels for buffer in kernel.private}
+    lives: dict[Buffer, Life] = {}
+    for at, step in enumerate(steps):
+        for launch in launches([step]):
+            footprint = Footprint.of(*(launch.body if isinstance(launch, Kernel) else [launch]))
+            for buffer in footprint.reads | footprint.writes:
+                size = buffer.length * copies.get(buffer, 1) * buffer.dtype.itemsize
+                lives[buffer] = Life(size, lives[buffer].first if buffer in lives else at, at)
+    return lives
