@@ -58,8 +58,9 @@ def recording_context(device: torch.device) -> Hashable | None:
 def record(launch: Callable[[int], None], device: torch.device) -> Replay:
     """Capture what `launch(stream)` queues, to be replayed on the stream that is current now.
 
-    Nothing runs, and unlike `torch.cuda.graph` it does not wait for the device. `launch` must not
-    allocate, and this thread must have run it before: cuBLAS cannot set itself up in a capture.
+    Nothing runs, and unlike `torch.cuda.graph` it does not wait for the device. `launch` must keep
+    nothing that it allocates, and this thread must have run it before: cuBLAS cannot set itself up
+    during a capture.
     """
     with _capture_lock:
         return _recorder(device, current_stream(device)).record(launch)

@@ -104,7 +104,9 @@ def _tile_rows(split: RowSplit, in_loop: bool) -> int:
     for leaf, axis in leaves.items():
         if points(leaf) * _MINOR >= most:
             if estimate(axis.extent) == rows and tilings.least_stride(leaf, axis) == 1:
-                tile = max(tile, tuning.WARP)  # Rows that are adjacent in memory are read together.
+                tile = max(
+                    tile, tuning.ADJACENT
+                )  # Rows that are adjacent in memory are read together.
             if isinstance(leaf, Product) and rows >= tuning.DOT_SIDE * tuning.DOT_PROGRAMS:
                 tile = max(tile, tuning.DOT_SIDE)
     return power_of_two(min(tile, rows))

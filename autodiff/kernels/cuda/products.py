@@ -1,4 +1,4 @@
-"""Ready matrix products for torch, which takes them as views that the host makes of the buffers."""
+"""Ready matrix products for torch, which takes views that the host makes of the buffers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,14 @@ from collections.abc import Collection, Sequence
 
 from attrs import evolve
 
-from autodiff.ir.sizes import Size, product, proves_nonnegative, split_linear, substitute, symbols_of
+from autodiff.ir.sizes import (
+    Size,
+    product,
+    proves_nonnegative,
+    split_linear,
+    substitute,
+    symbols_of,
+)
 from autodiff.kernels.cuda.tiling import axes_of, dense_access
 from autodiff.kernels.description import (
     Access,

@@ -62,7 +62,9 @@ def power_of_two(count: int) -> int:
 
 def block_for(count: int) -> int:
     """Smaller blocks for fewer points, down to a point for each thread."""
-    return min(max(power_of_two(count // tuning.ENOUGH_PROGRAMS), 4 * tuning.WARP), tuning.BLOCK)
+    return min(
+        max(power_of_two(count // tuning.ENOUGH_PROGRAMS), 4 * tuning.ADJACENT), tuning.BLOCK
+    )
 
 
 def parts_of(extent: Size, span: int) -> Share:
@@ -120,7 +122,7 @@ def tile_nest(nest: Nest, shares: dict[Axis, Share], budget: int) -> Tiling:
     folded = {axis for store in nest.stores for axis in folded_axes(nest, store)}
     for axis in nearest:
         if strides[axis] == 1:
-            widen(axis, tuning.WARP)
+            widen(axis, tuning.ADJACENT)
     for axis in sorted(nearest, key=lambda axis: axis not in folded):
         widen(axis, budget)
     return tiling

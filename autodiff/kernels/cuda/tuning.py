@@ -4,6 +4,7 @@ WARP = 32
 ALIGNMENT = 16  # Triton makes wide loads where addresses and sizes are multiples of this.
 DOT_SIDE = 16  # The least that `tl.dot` takes.
 
+ADJACENT = WARP  # Elements that are best read together.
 BLOCK = 1024  # Points that a program holds at once.
 PRODUCT_BLOCKS = 4  # Held at once by a product in a loop, where few programs wait on many loads.
 DOT_ROWS, DOT_COLUMNS, DOT_DEPTH = 32, 64, 32  # The largest blocks for `tl.dot`.

@@ -28,7 +28,13 @@ def device(request):
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Small tensors then take the paths of large ones: many programs, loops and launches."""
-    sizes = {"BLOCK": 16, "WARP": 2, "SHORT_LOOP": 1, "ENOUGH_PROGRAMS": 4, "POINTS_PER_LAUNCH": 8}
+    sizes = {
+        "BLOCK": 16,
+        "ADJACENT": 2,
+        "SHORT_LOOP": 1,
+        "ENOUGH_PROGRAMS": 4,
+        "POINTS_PER_LAUNCH": 8,
+    }
     for name, value in sizes.items():
         monkeypatch.setattr(tuning, name, value)
 

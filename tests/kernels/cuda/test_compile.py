@@ -13,7 +13,7 @@ from autodiff.ir.builder import Builder
 from autodiff.ir.errors import RunError
 from autodiff.ir.graph import Graph
 from autodiff.ir.ops.control import branch, counted_loop
-from autodiff.ir.types import CPU, FLOAT, TensorType
+from autodiff.ir.types import CPU, FLOAT, INT, TensorType
 from autodiff.kernels import support
 from autodiff.kernels.cuda import tuning
 from autodiff.passes.dce import eliminate_dead_code
@@ -21,10 +21,10 @@ from autodiff.runtime.executable import Executable
 from autodiff.runtime.interpreter import Interpreter
 from tests.kernels.cuda import test_arithmetic as arithmetic
 from tests.kernels.cuda.graphs import RandomGraphOn, recurrence, recurrence_inputs
+from tests.kernels.cuda.stand_ins import GPU
 from tests.kernels.cuda.test_programs import halving
 from tests.kernels.graphs import build
 
-GPU = torch.device("cuda", 0)
 pytest.importorskip("triton")
 
 
@@ -164,14 +164,15 @@ def test_without_triton_gpu_tensors_are_interpreted(monkeypatch):
     assert placed(fused(lambda x: [x.sin().mm(x)], on_gpu(8, 8))) == [None, None]
 
 
-def test_a_loop_that_branches_on_a_gpu_tensor_is_stepped_by_the_host():
-    def body(x):
-        def step(t, x):
-            return branch(ops.item(x.sum([0, 1]) > 0), lambda: [x.mm(x)], lambda: [x.sin()])
+def test_a_loop_that_only_reads_from_a_gpu_tensor_is_not_for_the_cpu():
+    def body(key):
+        def step(t, total):
+            noise = ops.uniform(ops.fold_key(key, t), (8, 8), torch.float16, GPU)
+            return [total + ops.item(noise.mm(noise).sum([0, 1]))]
 
-        return counted_loop(5, [x], step).finals
+        return counted_loop(5, [0.0], step).finals
 
-    assert placed(fused(body, on_gpu(64, 64))) == [None]
+    assert placed(fused(body, INT)) == [None]
 
 
 def test_a_gpu_loops_numbers_are_worked_out_and_checked_on_the_host():

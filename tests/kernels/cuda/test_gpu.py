@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import autodiff
-from autodiff.runtime import cuda_graphs
+from autodiff.runtime import cuda_driver
 from tests.kernels.cuda.test_programs import (
     gated_sequence,
     halving,
@@ -58,8 +58,8 @@ def test_loops_are_right_in_every_call(width, dtype):
 
 
 def test_a_loop_with_large_weights_is_recorded_once(monkeypatch):
-    recorded, record = [], cuda_graphs.Driver.record
-    monkeypatch.setattr(cuda_graphs.Driver, "record", lambda *a: recorded.append(1) or record(*a))
+    recorded, record = [], cuda_driver.record
+    monkeypatch.setattr(cuda_driver, "record", lambda *a: recorded.append(1) or record(*a))
     compiled = autodiff.jit(gated_sequence, strict=True)
     for _ in range(4):
         step(compiled, loop_inputs(WIDTHS["replayed"]))

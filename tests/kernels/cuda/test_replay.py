@@ -14,7 +14,6 @@ from autodiff.runtime.interpreter import Interpreter
 from tests.kernels.cuda.graphs import recurrence, recurrence_inputs
 from tests.kernels.graphs import assert_like_interpreter, build
 
-
 pytestmark = pytest.mark.usefixtures("heavy_steps")
 
 
