@@ -61,7 +61,8 @@ def _can_run_again(node: Node) -> bool:
     if PURE not in node.op.traits:
         return node.op is ops.assert_ or node.op is ops.bind_size
     if node.op is ops.custom_gradient:
-        return True
+        # In a second derivative a hook must see the sum of its gradients, and see it once.
+        return not node.attributes["name"].endswith("hook")
     return all(_can_run_again(inner) for block in node.blocks for inner in block.nodes)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autodiff.gradients.cotangents import Cotangent, Cotangents
-from autodiff.gradients.node_gradient import erase_unused
+from autodiff.gradients.node_gradient import erase_unused, takes_flags
 from autodiff.gradients.supply import supply
 from autodiff.gradients.sweep import Sweep, count_active_loops
 from autodiff.gradients.tapes import Reverse, Tapes
@@ -139,9 +139,9 @@ def _grad_of(
 
 
 def _maybe_undefined(grad: Value, output: Value, node: Node) -> Cotangent:
-    """One of several gradients. Only a loop or a branch can keep their effects apart."""
+    """One of several gradients. Only some nodes with blocks can keep their effects apart."""
     filled = ops.autograd_add(grad, zeros_like(output))
-    if node.op is ops.loop or node.op is ops.if_:
+    if node.op is ops.loop or node.op is ops.if_ or takes_flags(node):
         return Cotangent(filled, ops.any_defined(grad), zeroed=True)
     return Cotangent(filled)
 

@@ -23,7 +23,8 @@ def input_gradients(
 ) -> list[tuple[Value, Value]]:
     """Each active input that gets a gradient, with that gradient in its own size and dtype."""
     if node.op is ops.custom_gradient:
-        inputs, gradients = node.inputs[len(grads) :], _custom_gradients(node, grads)
+        defined = [grad is not None for grad in grads]
+        inputs, gradients = node.inputs[len(grads) :], inline_derivative(node, grads, defined)
     else:
         inputs, gradients = node.inputs, _formula_gradients(node, grads)
     return [
@@ -33,10 +34,20 @@ def input_gradients(
     ]
 
 
-def _custom_gradients(node: Node, grads: Sequence[Value | None]) -> list[Value]:
+def takes_flags(node: Node) -> bool:
+    """Whether this is a custom gradient that is told, and tells, which gradients are defined."""
+    is_custom = node.op is ops.custom_gradient
+    return is_custom and len(node.blocks[0].parameters) > 2 * len(node.outputs)
+
+
+def inline_derivative(
+    node: Node, grads: Sequence[Value | None], defined: Sequence[bool | Value]
+) -> list[Value]:
+    """The results of a custom gradient's block."""
     pairs = zip(grads, node.outputs, strict=True)
     given = [zeros_like(output) if grad is None else grad for grad, output in pairs]
-    return inline_block(node.blocks[0], [*given, *node.outputs], builder().before)
+    flags = map(builder().value, defined) if takes_flags(node) else ()
+    return inline_block(node.blocks[0], [*given, *node.outputs, *flags], builder().before)
 
 
 def _formula_gradients(node: Node, grads: Sequence[Value | None]) -> list[Any]:

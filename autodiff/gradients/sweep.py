@@ -11,7 +11,12 @@ from collections.abc import Container, Iterable, Sequence
 
 from autodiff.gradients.control_flow import reverse_branch, reverse_loop
 from autodiff.gradients.cotangents import Cotangent, Cotangents, Flag, both, either
-from autodiff.gradients.node_gradient import erase_unused, input_gradients
+from autodiff.gradients.node_gradient import (
+    erase_unused,
+    inline_derivative,
+    input_gradients,
+    takes_flags,
+)
 from autodiff.gradients.supply import supply
 from autodiff.gradients.tapes import Reverse, Tapes
 from autodiff.ir import ops
@@ -54,7 +59,7 @@ class Sweep:
                 flag = both(incoming.defined, condition)
                 sums.add(node.inputs[0], Cotangent(incoming.value, flag))
             elif any(value in self.active for value in node.inputs):
-                self._apply_formula(node, sums)
+                (_apply_with_flags if takes_flags(node) else self._apply_formula)(node, sums)
 
     def _apply_formula(self, node: Node, sums: Cotangents) -> None:
         incoming = [sums.get(output) for output in node.outputs]
@@ -85,6 +90,28 @@ class Sweep:
         types = [value.type for value, _ in gradients]
         outputs = builder().insert(ops.if_, [defined], types, [then, otherwise]).outputs
         return [(value, output) for (value, _), output in zip(gradients, outputs, strict=True)]
+
+
+def _apply_with_flags(node: Node, sums: Cotangents) -> None:
+    incoming = [sums.get(output) for output in node.outputs]
+    grads = [cotangent and cotangent.or_zeros() for cotangent in incoming]
+    defined = [cotangent is not None and cotangent.defined for cotangent in incoming]
+    targets, results = node.inputs[len(grads) :], inline_derivative(node, grads, defined)
+    for target, gradient, flag in zip(targets, results, results[len(targets) :], strict=False):
+        # The sweep with every gradient defined plans what is saved for all the others, so a
+        # gradient is dropped here only if it is None whatever is defined.
+        sums.add(target, Cotangent(gradient, _settled(flag) is True or flag.literal))
+
+
+def _settled(flag: Value) -> Flag:
+    """A flag's value, if the branches that choose it have constant conditions."""
+    node = flag.node
+    if node is None or node.op is not ops.if_:
+        return flag.literal
+    condition = _settled(node.inputs[0])
+    if not isinstance(condition, bool):
+        return flag
+    return _settled(node.blocks[not condition].results[node.outputs.index(flag)])
 
 
 def count_active_loops(active: Iterable[Value]) -> None:
