@@ -17,6 +17,7 @@ from autodiff.capture.control.lineage import rows_of
 from autodiff.capture.control.segments import Segment
 from autodiff.capture.control.templates import Fixed, build_nodes
 from autodiff.capture.objects import places, text
+from autodiff.capture.objects.backward_state import watcher
 from autodiff.capture.objects.guards import GuardCode
 from autodiff.capture.objects.iteration import Range
 from autodiff.capture.objects.outside import Written
@@ -25,6 +26,8 @@ from autodiff.capture.objects.structure import FIXED, Form, assemble, is_atom, i
 from autodiff.capture.objects.text import Text
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
+from autodiff.capture.tensors.proxy import Proxy
+from autodiff.capture.tensors.tensor_hooks import Handle, Request
 from autodiff.ir.types import TensorType
 
 if TYPE_CHECKING:
@@ -47,6 +50,10 @@ class Ending:
         self._builds: list[str] = []
         self._stores: list[str] = []
         self._codes: dict[int, tuple[Any, str | None]] = {}
+        requests = capture.tracer.tape.requests
+        for request in requests:  # First, so that a tensor's hooks keep their order.
+            if not isinstance(request.tensor, Proxy):
+                self._code(request)
         self._result = self._code(result)
         changed = [
             record.holder for record in list(self._outside.written.values()) if self._replay(record)
@@ -54,6 +61,10 @@ class Ending:
         if capture.replays:
             calls = self._code(capture.replays)
             self._stores.append(f"for call in {calls}: call[0](*call[1], **call[2])")
+        for request in requests:
+            if id(request.tensor) in self._codes:
+                self._code(request)
+        self._watch_backward_state()
         self._outside.guard_aliasing(
             [record.holder for record in self._outside.written.values()] if changed else []
         )
@@ -63,6 +74,16 @@ class Ending:
     def statements(self, program: Program) -> list[str]:
         leaves = [f"leaf{at} = {code}" for at, code in enumerate(program.leaves)]
         return [*program.epilogue, *leaves, *self._builds, *self._stores, f"return {self._result}"]
+
+    def _watch_backward_state(self) -> None:
+        reads = [
+            read
+            for read in self._capture.backward_state.lasting_reads()
+            if self._outside.owns(read.holder) or id(read.holder) in self._codes
+        ]
+        if reads:
+            holders = self._listed(read.holder for read in reads)
+            self._stores.append(f"{self._constant(watcher(reads))}(outputs, {holders})")
 
     def _replay(self, record: Written) -> bool:
         holder, before = record.holder, len(self._stores)
@@ -128,6 +149,10 @@ class Ending:
         return variable
 
     def _new(self, item: Any) -> str:
+        if isinstance(item, Handle):
+            if not isinstance(item, Request) or item not in self._capture.tracer.tape.requests:
+                raise Unsupported("the handle of a hook inside the graph outlives the call")
+            return f"{self._code(item.tensor)}.{item.method}({self._listed(item.args)})"
         if type(item) is list:
             return f"[{self._listed(item)}]"
         if type(item) is dict:

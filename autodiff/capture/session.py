@@ -23,6 +23,7 @@ from autodiff.capture.control.speculation import Guesses
 from autodiff.capture.control.trials import Trials
 from autodiff.capture.frame import Frame
 from autodiff.capture.objects import attributes, containers, operators, places
+from autodiff.capture.objects.backward_state import BackwardState
 from autodiff.capture.objects.guards import GuardCode, is_framework, is_library_file
 from autodiff.capture.objects.iteration import Lazy, Range
 from autodiff.capture.objects.outside import Outside
@@ -33,7 +34,7 @@ from autodiff.capture.rewriting.expressions import FRAME
 from autodiff.capture.rewriting.liveness import Site
 from autodiff.capture.tensors.ambient import Ambient
 from autodiff.capture.tensors.host import Source, Unsupported
-from autodiff.capture.tensors.memory import View, open_blocks
+from autodiff.capture.tensors.memory import Memory, View, open_blocks
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.tracer import History, Tracer
@@ -59,6 +60,7 @@ class Capture(Sealed):
         self.lineage = Lineage(self.tracer)
         self.guards = GuardCode()
         self.outside = Outside(self.guards, self.tracer)
+        self.backward_state = BackwardState(self)
         self.loops: list[LoopReport] = []
         self.suspects: list[Site] = []  # Rolled loops that left symbolic values behind.
         self.rolling: list[Trials | None] = []  # None is a branch within the loop before it.
@@ -94,13 +96,16 @@ class Capture(Sealed):
 
     def call_pure(self, function: Any, *args: Any) -> Any:
         with Snapshot(self, [function]) as snapshot:
-            result = self.call(function, *args)
-            changes = snapshot.changes()
-        paths = [change.path for change in changes.places.values()]
-        paths += [addition.path for addition in changes.additions.values()]
-        if paths:
-            snapshot.restore()
-            raise Unsupported(f"code that runs in the backward pass changes `{paths[0]}`")
+            try:
+                with self.outside.noting_reads() as reads:
+                    result = self.call(function, *args)
+                changes = snapshot.changes()
+                for change in (*changes.places.values(), *changes.additions.values()):
+                    raise Unsupported(f"code that runs in backward changes `{change.path}`")
+            except BaseException:
+                snapshot.restore()
+                raise
+        self.backward_state.keep(reads)
         return result
 
     # Running.
@@ -334,9 +339,23 @@ class Capture(Sealed):
         return self.inside(None) if self.rolling else _NO_CONTEXT
 
 
+class _WatchedMemory(Memory):
+    def __init__(self, capture: Capture) -> None:
+        super().__init__()
+        self._capture = capture
+
+    def write(self, view: View, *args: Any, **kwargs: Any) -> None:
+        self._capture.backward_state.check_write(view.storage)
+        super().write(view, *args, **kwargs)
+
+
 class _WatchedTracer(Tracer):
     host: Capture
-    uses = 0  # Of tensors, so far.
+
+    def __init__(self, host: Capture, history: History) -> None:
+        super().__init__(host, history)
+        self.memory = _WatchedMemory(host)
+        self.uses = 0  # Of tensors, so far.
 
     def view_of(self, tensor: torch.Tensor) -> View:
         view = super().view_of(tensor)

@@ -218,11 +218,6 @@ def call_module(capture: Capture, module: nn.Module, /, *args: Any, **kwargs: An
     guards, source = capture.outside.guards, capture.outside.source_of(module)
     shared = [vars(module_globals)[f"_global{name}"] for name in _HOOKS]
     own = [vars(module)[name] for name in _HOOKS]
-    if any((*own[2:], *shared[2:])):
-        for name in _HOOKS[2:]:
-            capture.outside.items(capture.attribute(module, name))
-            capture.outside.items(capture.attribute(module_globals, f"_global{name}"))
-        raise Unsupported(f"a {type(module).__name__} has a backward hook")
     if any((*own, *shared)) or any(id(hooks) in capture.outside.written for hooks in own):
         return capture.call(nn.Module._call_impl, module, *args, **kwargs)
     anywhere = " or ".join(map(guards.constant, shared))

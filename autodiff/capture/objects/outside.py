@@ -6,9 +6,11 @@ or from a constant. Writes really happen during capture, and are undone when it 
 
 from __future__ import annotations
 
+import contextlib
 import math
 import types
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from attrs import Factory, define, evolve
 
 from autodiff.capture.objects import places
 from autodiff.capture.objects.guards import GuardCode, is_framework
-from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.places import EVERYTHING, MISSING
 from autodiff.capture.objects.structure import FIXED, assemble, is_atom, take_apart
 from autodiff.capture.tensors.host import Source, Unsupported
 
@@ -50,6 +52,7 @@ class Outside:
         self.seen: dict[str, Any] = {}  # What capture got for each guard expression.
         self.arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self.snapshots: list[Snapshot] = []  # Those of the loops and branches being captured.
+        self._reads: list[tuple[Any, Any]] | None = None
         self._sources: dict[int, tuple[Any, Source]] = {}
         self._hashed: dict[int, Source] = {}
 
@@ -185,6 +188,7 @@ class Outside:
 
     def read(self, holder: Any, key: Any, dynamic: bool = False) -> Any:
         """What a place holds, or `MISSING`. Lists are read by `read_position`."""
+        self._note_read(holder, key)
         value = places.get(holder, key)
         if id(holder) not in self._sources:
             return value
@@ -192,6 +196,19 @@ class Outside:
         if written is not None and (written.whole or key in written.keys):
             return value
         return self._track_place(holder, key, value, dynamic)
+
+    @contextlib.contextmanager
+    def noting_reads(self) -> Iterator[list[tuple[Any, Any]]]:
+        """Collects the holder and the key of each read meanwhile, external or not."""
+        enclosing, self._reads = self._reads, []
+        try:
+            yield self._reads
+        finally:
+            self._reads = enclosing
+
+    def _note_read(self, holder: Any, key: Any) -> None:
+        if self._reads is not None:
+            self._reads.append((holder, key))
 
     def _track_place(self, holder: Any, key: Any, value: Any, dynamic: bool) -> Any:
         if value is MISSING and isinstance(holder, dict):
@@ -201,6 +218,7 @@ class Outside:
         return value if place is None else self.track(value, *place, dynamic)
 
     def has(self, holder: dict[Any, Any] | set[Any], key: Any) -> bool:
+        self._note_read(holder, key if isinstance(holder, dict) else EVERYTHING)
         present = places.base_of(holder).__contains__(holder, key)
         written = self.written.get(id(holder))
         if self.owns(holder) and not (written and (written.whole or key in written.keys)):
@@ -222,7 +240,8 @@ class Outside:
         return self._track_place(holder, key, value, dynamic=False)
 
     def is_open(self, holder: Any) -> bool:
-        """Whether the holder can be read with no further guard."""
+        """Whether the holder can be read with no further guard. Asking counts as reading it."""
+        self._note_read(holder, EVERYTHING)
         written = self.written.get(id(holder))
         return not self.owns(holder) or (written is not None and written.whole)
 

@@ -19,6 +19,9 @@ class _Missing:
 MISSING: Any = _Missing()
 """What an empty place holds."""
 
+EVERYTHING: Any = object()
+"""As a key: all of a container, an array or a tensor."""
+
 UNKEYED = (list, deque, set)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from attrs import frozen
 from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunction
 
-from autodiff.capture.tensors.arguments import fill, leaves_of
+from autodiff.capture.tensors.derivatives import Derivative, Gradients, describe, zeros_of
 from autodiff.capture.tensors.host import Unsupported
-from autodiff.capture.tensors.memory import Storage, View, allocate, stop_gradient
-from autodiff.capture.tensors.numbers import Number
-from autodiff.capture.tensors.pinning import pin
+from autodiff.capture.tensors.memory import Storage, allocate, stop_gradient
 from autodiff.capture.tensors.proxy import Proxy
-from autodiff.capture.tensors.tape import during_backward, first_that_captures
 from autodiff.ir import ops
-from autodiff.ir.builder import build_block, builder
+from autodiff.ir.builder import Builder, build_block, builder
 from autodiff.ir.graph import Block, Value
-from autodiff.ir.types import BOOL, TensorType, is_differentiable
+from autodiff.ir.types import TensorType, is_differentiable
 
 if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
@@ -122,26 +121,26 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def _is_once_differentiable(function: Any) -> bool:
-    return "once_differentiable" in getattr(function, "__code__", _among.__code__).co_qualname
+    code = getattr(function, "__code__", None)
+    return code is not None and "once_differentiable" in code.co_qualname
 
 
 class _Application:
+    """One call of `apply`."""
+
     def __init__(self, tracer: Tracer, cls: Any, args: tuple[Any, ...]) -> None:
         self.tracer, self.cls, self.args = tracer, cls, args
         self.needs = tuple(
             isinstance(arg, torch.Tensor) and tracer.type_of(arg).requires_grad for arg in args
         )
         self.context = Context(self.needs)
-        self.taped = [tracer.view_of(arg).read() for arg in self._wanted(args)]
+        self.taped = [tracer.view_of(arg).read() for arg in itertools.compress(args, self.needs)]
         self.outputs: list[torch.Tensor] = []  # Those that are differentiable.
         self.results: tuple[Any, ...] = ()
         # `torch.compile` makes these to run its graphs, which read no Python state.
         self.is_generated = cls.__module__.startswith("torch._functorch")
         overrides_vjp = cls.vjp is not torch.autograd.Function.vjp
         self.backward = cls.vjp if overrides_vjp else cls.backward
-
-    def _wanted(self, items: Sequence[Any]) -> list[Any]:
-        return [item for item, needed in zip(items, self.needs, strict=False) if needed]
 
     def _forward(self) -> Any:
         call, cls = operator.call if self.is_generated else self.tracer.host.call, self.cls
@@ -185,13 +184,41 @@ class _Application:
         return finished if isinstance(result, tuple) else finished[0]
 
     def _derivative(self, types: list[TensorType]) -> Block:
-        if len(types) > 1 and not self.context.materializes_grads:
-            raise Unsupported(f"{self.cls.__name__} asks for None as an unused output's gradient")
-        taped = not _is_once_differentiable(self.backward)
-        parameters = [kind.with_requires_grad(taped) for kind in types] + types
-        if self.tracer.backward_depth >= _DEEPEST_BACKWARD:
-            return build_block(parameters, self._called)
-        return first_that_captures(parameters, self._captured, self._called)
+        tracer, is_optional = self.tracer, len(types) > 1 and not self.context.materializes_grads
+        positions: dict[int, int] = {}
+        for at, x in enumerate(self.results):
+            positions.setdefault(id(x), at)
+        rule = _Backward(
+            self.backward,
+            self.is_generated,
+            [isinstance(arg, torch.Tensor) for arg in self.args],
+            self.needs,
+            [positions[id(x)] for x in self.outputs],
+        )
+        is_once = _is_once_differentiable(self.backward)
+        types = [kind.with_requires_grad(not is_once) for kind in types]
+        optional = range(len(types)) if is_optional else ()
+        derivative = Derivative(
+            tracer, self.cls.__name__, rule, types, self.taped, optional, state=self._state
+        )
+        block = derivative.captured() if tracer.tape.backward_depth < _DEEPEST_BACKWARD else None
+        if block is not None and is_once:
+            self._forbid_gradients(block)
+        return block or derivative.called(self.backward)
+
+    def _state(self, outputs: Sequence[Value]) -> Any:
+        """The attributes of `ctx`, and the type of each result whose gradient is always zeros."""
+        pairs = zip(self.outputs, outputs, strict=True)
+        own = {id(x): Proxy.of(allocate(value)) for x, value in pairs}
+        saved = tuple(own.get(id(x), x) for x in self.context.saved_tensors)
+        zeros = [
+            describe(self.tracer, x)
+            if isinstance(x, torch.Tensor) and self.context.materializes_grads
+            else None
+            for x in self.results
+        ]
+        marks = {"dirty_tensors": (), "non_differentiable": ()}
+        return {**vars(self.context), **marks, "saved_tensors": saved}, zeros
 
     def _attach(self, x: torch.Tensor, value: Value) -> Any:
         """The tensor that the caller gets for the output `x`."""
@@ -203,111 +230,41 @@ class _Application:
         shared.one_of_many = self.tracer.is_view(x) or _among(x, self.args)
         return Proxy.of(shared)
 
-    def _gradients(self, parameters: Sequence[Value]) -> list[Any]:
-        """A value or None for each of forward's results."""
-        given = dict(zip(map(id, self.outputs), parameters, strict=False))
-        return [
-            given.pop(id(x), None) or self._zeros(x) if isinstance(x, torch.Tensor) else None
-            for x in self.results
-        ]
+    def _forbid_gradients(self, block: Block) -> None:
+        """Make it an error to differentiate the block's results by the incoming gradients."""
 
-    def _zeros(self, x: torch.Tensor) -> Value:
-        kind = self.tracer.type_of(x)
-        return ops.full(kind.sizes, 0, kind.dtype, kind.device)
-
-    def _captured(self, *parameters: Value) -> list[Any]:
-        tracer, count = self.tracer, len(self.outputs)
-        own = {id(x): allocate(v) for x, v in zip(self.outputs, parameters[count:], strict=True)}
-        saved = [Proxy.of(own[id(x)]) if id(x) in own else x for x in self.context.saved_tensors]
-        context = Context.holding({**vars(self.context), "saved_tensors": tuple(saved)})
-        with during_backward(tracer):
-            gradients = [g and Proxy.of(allocate(g)) for g in self._gradients(parameters)]
-            call = operator.call if self.is_generated else tracer.host.call_pure
-            with tracer.resumed():
-                returned = _as_tuple(call(self.backward, context, *gradients))
-            if len(returned) < len(self.args) or any(
-                gradient is not None and not isinstance(arg, torch.Tensor)
-                for gradient, arg in zip(
-                    returned, (*self.args, *[None] * len(returned)), strict=False
-                )
-            ):
-                raise Unsupported("backward returns the wrong number of gradients")
-            views = [None if g is None else tracer.view_of(g) for g in self._wanted(returned)]
-            results = [self._fit(view, x) for view, x in zip(views, self.taped, strict=True)]
-        if _is_once_differentiable(self.backward):
-            return [value and self._forbid_gradient(value, parameters[0]) for value in results]
-        return results
-
-    def _fit(self, view: View | None, target: Value) -> Value | None:
-        if view is None:
-            return None
-        return ops.to(ops.sum_to_size(view.read(), target.sizes), target.dtype)
-
-    def _forbid_gradient(self, value: Value, incoming: Value) -> Value:
         def fail(*_: Value) -> list[None]:
             ops.assert_(False, message=f"{self.cls.__name__} is marked once_differentiable")
-            return [None]
+            return [None] * len(incoming)
 
-        block = build_block([value.type, value.type], fail)
+        incoming = block.parameters[: len(self.outputs)]
         attributes = {"name": "once_differentiable", "results": 1}
-        operands, types = [value, incoming], [value.type]
-        return builder().insert(ops.custom_gradient, operands, types, [block], **attributes).output
-
-    def _called(self, *parameters: Value) -> list[Value]:
-        tracer, attributes = self.tracer, vars(self.context)
-        own = dict(zip(map(id, self.outputs), parameters[len(self.outputs) :], strict=True))
-        tree = attributes, self._gradients(parameters)
-        leaves = leaves_of(tree)
-        slots = [at for at, x in enumerate(leaves) if isinstance(x, (torch.Tensor, Number, Value))]
-        constants = [None if at in slots else leaf for at, leaf in enumerate(leaves)]
-        pin(tracer, (self.backward, *constants))
-        inputs = [
-            x if isinstance(x, Value) else own.get(id(x)) or tracer.value_of(x)
-            for x in map(leaves.__getitem__, slots)
-        ]
-        function = _Backward(self.backward, fill(tree, constants), slots, self.needs, self.taped)
-        node = builder().insert(
-            ops.python_call,
-            [*inputs, *(x.sizes for x in self.taped)],
-            [*(x.type for x in self.taped), BOOL],
-            name=self.cls.__name__,
-            function=function,
-        )
-        return node.outputs[:-1]
+        with Builder(block, builder().location) as inner:
+            for at, result in enumerate(block.results):
+                if isinstance(result.type, TensorType):
+                    operands, types = [result, *incoming], [result.type]
+                    blocks = [build_block(types * 2, fail)]
+                    node = inner.insert(ops.custom_gradient, operands, types, blocks, **attributes)
+                    block.end.set_input(at, node.output)
 
 
+@frozen
 class _Backward:
-    """A backward that could not be captured, as the function of a `prim::PythonCall`."""
+    """A function's `backward`, as the `Rule` of a derivative."""
 
-    def __init__(
-        self,
-        backward: Callable[..., Any],
-        tree: Any,
-        slots: Sequence[int],
-        needs: Sequence[bool],
-        targets: Sequence[Value],
-    ) -> None:
-        self._backward, self._tree, self._slots = backward, tree, slots
-        self._wanted = [at for at, needed in enumerate(needs) if needed]
-        self._options: list[dict[str, Any]] = [
-            {"dtype": x.dtype, "device": x.device} for x in targets
-        ]
+    function: Callable[..., Any]
+    is_generated: bool
+    are_tensors: Sequence[bool]  # Of the arguments, as is `needs`.
+    needs: Sequence[bool]
+    positions: Sequence[int]  # Of the differentiable outputs, among the results.
 
-    def __call__(self, *inputs: Any) -> list[Any]:
-        leaves = leaves_of(self._tree)
-        for slot, item in zip(self._slots, inputs, strict=False):
-            leaves[slot] = item.clone() if isinstance(item, torch.Tensor) else item
-        attributes, gradients = fill(self._tree, leaves)
-        returned = _as_tuple(self._backward(Context.holding(attributes), *gradients))
-        results = [
-            torch.zeros(sizes, **options)
-            if returned[at] is None
-            else returned[at].sum_to_size(sizes).to(**options, copy=True)
-            for at, options, sizes in zip(
-                self._wanted, self._options, inputs[len(self._slots) :], strict=True
-            )
-        ]
-        return [*results, True]
-
-    def __repr__(self) -> str:
-        return self._backward.__qualname__
+    def __call__(self, call: Callable[..., Any], state: Any, gradients: Gradients) -> Gradients:
+        attributes, zeros = state
+        known = dict(zip(self.positions, gradients, strict=True))
+        given = [known[at] if at in known else z and zeros_of(z) for at, z in enumerate(zeros)]
+        call = operator.call if self.is_generated else call
+        returned = _as_tuple(call(self.function, Context.holding(attributes), *given))
+        pairs = itertools.zip_longest(returned, self.are_tensors)
+        if len(returned) < len(self.needs) or any(g is not None and not ok for g, ok in pairs):
+            raise RuntimeError(f"{self.function.__qualname__} returns the wrong gradients")
+        return list(itertools.compress(returned, self.needs))

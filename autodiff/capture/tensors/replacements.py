@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.utils.checkpoint
 
-from autodiff.capture.tensors import copies, custom_functions, transforms
+from autodiff.capture.tensors import copies, custom_functions, module_hooks, transforms
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir.ops.rules import broadcast
 
@@ -101,6 +101,7 @@ def _grad_and_value(tracer: Tracer, func: Any, argnums: Any = 0, has_aux: bool =
 
 _REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(torch.utils.checkpoint.checkpoint): _checkpoint,
+    id(torch.utils.hooks.BackwardHook): module_hooks.HookedCall,
     id(torch.broadcast_shapes): _broadcast_shapes,
     id(torch.compiler.is_compiling): _is_compiling,
     id(torch.Size.numel): _size_numel,

@@ -1,9 +1,8 @@
-"""Autograd inside the captured function: detaching, leaves, hooks and `torch.autograd.grad`."""
+"""Autograd inside the captured function: detaching, leaves and `torch.autograd.grad`."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,14 +18,13 @@ from autodiff.capture.tensors.memory import (
     own_value,
     stop_gradient,
 )
-from autodiff.capture.tensors.pinning import pin
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.gradients.sweep import backpropagate
 from autodiff.ir import ops
-from autodiff.ir.builder import build_block, builder, facts
+from autodiff.ir.builder import builder, facts
 from autodiff.ir.graph import Value
 from autodiff.ir.terms import filled
-from autodiff.ir.types import BOOL, is_differentiable
+from autodiff.ir.types import is_differentiable
 
 if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
@@ -112,7 +110,7 @@ def is_leaf(tracer: Tracer, x: torch.Tensor) -> bool:
 @handles("Tensor.grad_fn.__get__")
 def grad_fn(tracer: Tracer, x: torch.Tensor) -> None:
     if not is_leaf(tracer, x):
-        raise Unsupported("it uses the `grad_fn` of a tensor, as a module's backward hooks do")
+        raise Unsupported("it uses the `grad_fn` of a tensor, as `register_backward_hook` does")
 
 
 @handles("Tensor.grad.__get__")
@@ -132,9 +130,9 @@ def grad_attribute(tracer: Tracer, x: torch.Tensor) -> torch.Tensor | None:
     return x.grad
 
 
-@handles("Tensor.backward", "autograd.backward", "Tensor.retain_grad")
+@handles("Tensor.backward", "autograd.backward")
 def backward(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
-    raise Unsupported("it calls `backward` or `retain_grad`; `torch.autograd.grad` compiles")
+    raise Unsupported("it calls `backward`; `torch.autograd.grad` compiles")
 
 
 # torch.autograd.grad
@@ -161,6 +159,7 @@ def grad(
     pairs = zip(values, given or [None] * len(values), strict=True)
     cotangents = [_cotangent(tracer, value, cotangent) for value, cotangent in pairs]
     targets = [_first_self(tracer.view_of(x).read()) for x in inputs]
+    tracer.tape.check_inner_gradient(values, targets)
     _guard_outer_tape(tracer, targets)
     results: list[Proxy | None] = []
     for target, gradient in zip(targets, pull_back(values, cotangents, targets), strict=True):
@@ -231,111 +230,3 @@ def _are_unrelated(targets: Sequence[torch.Tensor], tensors: Sequence[torch.Tens
                 seen.add(node)
                 waiting.append(node)
     return True
-
-
-# Code that runs during backward.
-
-
-@contextlib.contextmanager
-def during_backward(tracer: Tracer) -> Iterator[None]:
-    """Capture a backward function. It stays differentiable, and may write only to its own."""
-    mark = tracer.snapshot()
-    tracer.backward_depth += 1
-    try:
-        with torch.enable_grad(), torch._C._DisableAutocast():
-            yield
-        if tracer.written_since(mark):
-            raise Unsupported("a backward function writes to a tensor that it did not make")
-    except BaseException:
-        tracer.restore(mark)
-        raise
-    finally:
-        tracer.backward_depth -= 1
-
-
-class _Hook:
-    """A hook with side effects, as the function of a `prim::PythonCall`."""
-
-    def __init__(self, hook: Callable[..., Any]) -> None:
-        self._hook = hook
-
-    def __call__(self, gradient: torch.Tensor) -> tuple[torch.Tensor, bool]:
-        given = gradient.clone()
-        replacement = self._hook(given)
-        if replacement is None:
-            return given.clone(), given._version > 0
-        return replacement.clone(), True
-
-    def __repr__(self) -> str:
-        return getattr(self._hook, "__name__", "hook")
-
-
-class _Handle:
-    def remove(self) -> None:
-        raise Unsupported("a tensor's hook is removed")
-
-
-@handles("Tensor.register_hook")
-def register_hook(tracer: Tracer, x: torch.Tensor, hook: Callable[..., Any]) -> _Handle:
-    view = tracer.view_of(x)
-    value = view.read()
-    if not value.type.requires_grad:
-        raise RuntimeError("a hook cannot be put on a tensor that does not require a gradient")
-    if not isinstance(x, Proxy) or value.node is None or value.block is not builder().block:
-        raise Unsupported("a hook is put on a tensor that was made outside the function or loop")
-
-    def captured(gradient: Value, _: Value) -> list[Value]:
-        with during_backward(tracer):
-            given = Proxy.of(allocate(gradient))
-            with tracer.resumed():
-                replacement = tracer.host.call_pure(hook, given)
-            result = tracer.view_of(given if replacement is None else replacement).read()
-        if result.dtype != value.dtype or not facts().proves_equal(result.sizes, value.sizes):
-            raise Unsupported("a hook changes the type of its gradient")
-        return [result]
-
-    def called(gradient: Value, _: Value) -> list[Value]:
-        pin(tracer, hook)
-        types = [gradient.type, BOOL]
-        call = builder().insert(
-            ops.python_call, [gradient], types, name="hook", function=_Hook(hook)
-        )
-        return [ops.where(call.outputs[1], call.outputs[0], gradient)]
-
-    block = first_that_captures([value.type] * 2, captured, called)
-    latest = value
-    while (source := value.node) and source.op is ops.custom_gradient:
-        if source.attributes["name"] != "hook":
-            break
-        value = source.inputs[0]  # Backward reaches the earlier hooks first.
-    users = list(value.uses)
-    node = builder().insert(
-        ops.custom_gradient, [value, value], [value.type], [block], name="hook", results=1
-    )
-    if users:  # The hook sees the gradients of earlier uses too.
-        if any(v.node and not v.is_constant for v in block.free_values()):
-            raise Unsupported("a hook is put on a tensor that is already in use")
-        assert value.node is not None
-        node.move_before(value.node.next)
-        for user, at in users:
-            user.set_input(at, node.output)
-    if value is latest:
-        view.replace(tracer.memory, node.output)
-    return _Handle()
-
-
-def first_that_captures(
-    types: Sequence[Any], captured: Callable[..., Any], called: Callable[..., Any]
-) -> Any:
-    """The block of a derivative: the user's code as IR if it can be, or else a call of it."""
-    attempts = []
-
-    def attempt(*parameters: Value) -> Any:
-        attempts.append(builder().block)
-        return captured(*parameters)
-
-    try:
-        return build_block(types, attempt)
-    except (Unsupported, Exception):  # Eager would not fail before backward, if at all.
-        attempts[0].discard()
-    return build_block(types, called)

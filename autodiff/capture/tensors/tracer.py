@@ -22,6 +22,7 @@ from autodiff.capture.tensors.memory import Mark, Memory, Storage, View, allocat
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.program import Program, finish
 from autodiff.capture.tensors.proxy import Proxy
+from autodiff.capture.tensors.tape_record import TapeRecord
 from autodiff.ir.builder import Builder, builder
 from autodiff.ir.facts import SizeFacts
 from autodiff.ir.graph import Block, Graph, Value
@@ -66,7 +67,7 @@ class Tracer:
         self.ambient = Ambient.now()
         self.bodies: list[Any] = []  # The Python functions of torch that are being traced through.
         self.made_leaves = False  # Whether the function called `requires_grad_` on its own tensors.
-        self.backward_depth = 0  # How many backward functions and hooks are being captured.
+        self.tape = TapeRecord(self)
         self._mode = _Interceptor(self)
         self._exits = contextlib.ExitStack()
         history.begin_capture()
@@ -220,6 +221,7 @@ class Tracer:
     def finish(self, leaves: Sequence[Any]) -> Program:
         """End the graph. `leaves` are the tensors and numbers that outlive the call."""
         with self.working():
+            self.tape.check_ending(leaves)
             return finish(self, leaves)
 
 

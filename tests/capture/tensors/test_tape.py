@@ -274,3 +274,40 @@ def test_inner_gradient_steps_in_a_loop():
         return w
 
     assert_agrees(function, lambda: (leaf(3), data(40, 3)))
+
+
+@pytest.mark.parametrize("records", [False, True])
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
+def test_unused_outputs_gradient_can_be_none(used, records):
+    log = []
+
+    class Pair(Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            ctx.set_materialize_grads(False)
+            ctx.save_for_backward(x, y)
+            return x.sin(), x * y, x.long()
+
+        @staticmethod
+        def backward(ctx, first, second, whole):
+            assert whole is None
+            if records:
+                log.append((first is None, second is None))
+            x, y = ctx.saved_tensors
+            if second is None:
+                return first * x.cos(), None
+            return second * y + (7 if first is None else first * x.cos()), second * x
+
+    def gradients(function):
+        torch.manual_seed(0)
+        x, y = leaf(3), leaf(3)
+        results = function(x, y)
+        return torch.autograd.grad([results[at].sum() for at in used], [x, y], allow_unused=True)
+
+    def function(x, y):
+        return Pair.apply(x.exp(), y.exp())
+
+    torch.testing.assert_close(gradients(autodiff.jit(function, strict=True)), gradients(function))
+    assert log[:1] == log[1:]
+    if not records:
+        assert_agrees(lambda x, y: [function(x, y)[at] for at in used], lambda: (leaf(3), leaf(3)))

@@ -1,0 +1,104 @@
+"""What a function asks of autograd beside its gradients, and whether the graph can give that."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import TYPE_CHECKING, Any
+
+from autodiff.capture.tensors.derivatives import has_effects
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.memory import earlier_self
+from autodiff.capture.tensors.pinning import pin
+from autodiff.capture.tensors.proxy import Proxy
+from autodiff.capture.tensors.tensor_hooks import Request, is_hooked
+from autodiff.ir import ops
+from autodiff.ir.graph import Value
+from autodiff.passes.requires_grad import active_values, gradient_targets, upstream_of
+
+if TYPE_CHECKING:
+    from autodiff.capture.tensors.tracer import Tracer
+
+
+class TapeRecord:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.backward_depth = 0  # How many backward functions and hooks are being captured.
+        self.requests: list[Request] = []
+        self._pinned: list[Any] = []
+
+    def pin(self, item: Any) -> None:
+        """As `pinning.pin`, and again at the end, since a closure's variables may yet change."""
+        pin(self._tracer, item)
+        self._pinned.append(item)
+
+    def _value_of(self, request: Request) -> Value:
+        return self._tracer.view_of(request.tensor).read()
+
+    def check_inner_gradient(self, outputs: Sequence[Value], targets: Sequence[Value]) -> None:
+        """Requests are made after the run, too late for a `torch.autograd.grad` within it."""
+        if self.requests:
+            passed = active_values(targets, upstream_of(outputs))
+            for request in self.requests:
+                if self._value_of(request) in passed:
+                    raise Unsupported(f"`torch.autograd.grad` follows `{request.method}`")
+
+    def check_ending(self, survivors: Sequence[Any]) -> None:
+        """`survivors` are the tensors and numbers that outlive the call."""
+        tracer = self._tracer
+        pin(tracer, tuple(self._pinned))
+        if not self.requests and not tracer.made_leaves:
+            return
+        results = [tracer.view_of(x).read() for x in survivors if isinstance(x, Proxy)]
+        written = [s.read() for s in tracer.inputs.storages.values() if s.written_in_tape]
+        upstream = upstream_of([*results, *written])
+        feeding = {target for targets in upstream.values() for target in targets}
+        for request in self.requests:
+            survives = any(x is request.tensor for x in survivors)
+            self._check_request(request, survives, feeding)
+        if tracer.made_leaves:
+            self._check_leaves(results, written, upstream)
+
+    def _check_request(self, request: Request, survives: bool, feeding: Container[Value]) -> None:
+        what = f"`{request.method}` is called on a tensor that"
+        if not isinstance(request.tensor, Proxy):
+            storage = self._tracer.view_of(request.tensor).storage
+            if storage.written_in_tape or storage in self._tracer.inputs.unreached:
+                raise Unsupported(f"{what} is changed in place, or whose origin was not seen")
+            return
+        value = self._value_of(request)
+        if any(user.op is ops.loop or user is user.block.end for user in value.users):  # type: ignore[union-attr]
+            raise Unsupported(f"{what} a loop or a run-time branch hands on")
+        if survives and (value in feeding or is_hooked(value)):
+            raise Unsupported(f"{what} has a hook, or that another result is computed from")
+        if survives and not value.type.requires_grad:
+            raise Unsupported(f"{what} is detached later")
+
+    def _check_leaves(
+        self, results: list[Value], written: list[Value], upstream: dict[Value, list[Value]]
+    ) -> None:
+        """No gradient is computed for a leaf that the function makes, so none may be missed."""
+        leaves = self._tracer.memory.leaves
+        for result in results:
+            if result not in leaves and not leaves.isdisjoint(_handed_on_as(result)):
+                raise Unsupported("a leaf that it makes leaves a loop or a branch, or has a hook")
+        from_leaves = active_values(leaves, upstream)
+        if any(result in leaves for result in results) and not from_leaves.isdisjoint(written):
+            raise Unsupported("a leaf that the function makes is returned beside other results")
+        inputs = [value for value in self._tracer.graph.inputs if value.type.requires_grad]
+        for value in from_leaves - active_values(inputs, upstream):
+            node = value.node
+            if node and node.op is ops.custom_gradient and has_effects(node.blocks[0]):
+                raise Unsupported("a hook or a backward would run only for a leaf that it makes")
+
+
+def _handed_on_as(value: Value) -> set[Value]:
+    """The values that eager may hold in the same tensor as this one."""
+    found, pending = set(), [value]
+    while pending:
+        if (value := pending.pop()) in found:
+            continue
+        found.add(value)
+        is_control = value.node is None or value.op in (ops.if_, ops.loop)
+        if is_control or is_hooked(value) or earlier_self(value) is not None:
+            pending += gradient_targets(value)
+    return found

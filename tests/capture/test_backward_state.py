@@ -1,0 +1,125 @@
+"""Python state that a custom backward or a hook reads, and that changes before it would run."""
+
+import types
+
+import pytest
+import torch
+
+import autodiff
+from tests.capture.scenarios import kinds, scenario
+from tests.capture.tensors.observe import leaf
+
+
+def scaling_by(read):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * read()
+
+    return Scale
+
+
+def new_state():
+    class Settings(types.SimpleNamespace):
+        shared = 2.0
+
+    return Settings(scale=2.0, table={"a": 2, "b": 0}, items=[2], mask=torch.ones(3))
+
+
+STATES = {
+    "attribute": (lambda s: s.scale, lambda s: setattr(s, "scale", 3.0)),
+    "class attribute": (lambda s: s.shared, lambda s: setattr(type(s), "shared", 3.0)),
+    "hidden attribute": (lambda s: s.shared, lambda s: setattr(s, "shared", 3.0)),
+    "item": (lambda s: s.table["a"], lambda s: s.table.update(a=3)),
+    "new item": (lambda s: s.table.get("c", 2), lambda s: s.table.update(c=3)),
+    "whole dict": (lambda s: sum(s.table.values()), lambda s: s.table.update(c=3)),
+    "list": (lambda s: s.items[-1], lambda s: s.items.append(3)),
+    "tensor": (lambda s: s.mask.sum().exp(), lambda s: s.mask.mul_(2)),
+}
+
+
+@pytest.mark.parametrize("kind", STATES)
+def test_change_before_backward_is_an_error(kind):
+    (read, change), state, x = STATES[kind], new_state(), leaf(3)
+    scale = scaling_by(lambda: read(state))
+    compiled = autodiff.jit(lambda x: scale.apply(x).sum(), strict=True)
+    stale = compiled(x)
+    change(state)
+    with pytest.raises(RuntimeError, match=r"`state.*` changed between|Settings.shared"):
+        stale.backward()
+    compiled(x).backward()
+    torch.testing.assert_close(x.grad, torch.ones_like(x) * read(state))
+
+
+@pytest.mark.parametrize("kind", STATES)
+def test_change_later_in_the_call_runs_eagerly(kind):
+    (read, change), state, x = STATES[kind], new_state(), leaf(3)
+    scale = scaling_by(lambda: read(state))
+
+    def function(x):
+        y = scale.apply(x)
+        change(state)
+        return y.sum()
+
+    with pytest.warns(UserWarning, match="after a backward or hook reads it"):
+        autodiff.jit(function)(x).backward()
+    torch.testing.assert_close(x.grad, torch.ones_like(x) * read(state))
+
+
+@scenario
+def test_state_may_be_set_before_it_is_read_and_other_state_at_any_time(jit):
+    state, x = new_state(), leaf(3)
+    scale = scaling_by(lambda: state.scale * state.table["a"])
+
+    @jit
+    def function(x, factor):
+        state.scale = factor
+        return scale.apply(x).sum()
+
+    for factor in (0.5, 0.25):
+        loss = function(x, factor) + function(x * 2, factor)
+        state.table["b"] += 1
+        loss.backward()
+    return x.grad
+
+
+@pytest.mark.filterwarnings("ignore:.*after a backward or hook reads it")
+@scenario(strict=False)
+def test_hook_sees_the_last_value_of_a_loop_variable(jit):
+    @jit
+    def function(x):
+        for at in range(1, 40):
+            x = x.sin()
+            x.register_hook(lambda grad: grad * (at / 30))  # noqa: B023
+        return x.sum()
+
+    function(x := leaf(3)).backward()
+    return x.grad
+
+
+@scenario
+def test_hook_that_fails_to_capture_leaves_no_effect(jit):
+    log = []
+
+    def hook(grad):
+        log.append("called")
+        return torch.from_numpy(grad.numpy() * 2)
+
+    @jit
+    def function(x):
+        y = x * 2
+        y.register_hook(hook)
+        return y.sin().sum()
+
+    function(x := leaf(3)).backward()
+    return log, x.grad
+
+
+def test_backward_that_reads_state_is_still_captured():
+    state = new_state()
+    scale = scaling_by(lambda: state.scale)
+    assert "prim::PythonCall" not in kinds(lambda x: scale.apply(x), leaf(3))
