@@ -92,6 +92,7 @@ def _attempt(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any])
         with tracer:
             seen = _track_call(capture, function, args, kwargs)
             ending = entry.Ending(capture, capture.run(*seen))
+            tracer.tape.check_ending(ending.leaves)
             captured.program = program = tracer.finish(ending.leaves)
             capture.copies.check()
         captured.loops, captured.guesses = capture.loops, tuple(capture.guesses)
@@ -106,6 +107,7 @@ def _attempt(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any])
         guards, names = tracer.guards(), tracer.names
     finally:
         capture.outside.undo_all()
+    capture.outside.guard_unused_tensors()
     capture.guards.names.update(names)
     for code, reason in guards:
         capture.guards.require(code, reason)

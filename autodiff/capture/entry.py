@@ -128,7 +128,10 @@ class Ending:
     def _build(self, item: Any) -> str:
         if isinstance(item, (torch.Tensor, Number)):
             self.leaves.append(item)
-            return f"leaf{len(self.leaves) - 1}"
+            leaf = f"leaf{len(self.leaves) - 1}"
+            if isinstance(item, Proxy):
+                self._dress(item, leaf)
+            return leaf
         if source := self._outside.source_of(item):
             return source.code
         if any(item is cls or type(item) is cls for cls in self._capture.own_classes):
@@ -147,6 +150,15 @@ class Ending:
         variable = f"made{len(self._codes)}"
         self._builds.append(f"{variable} = {self._new(item)}")
         return variable
+
+    def _dress(self, proxy: Proxy, leaf: str) -> None:
+        """Give the real tensor the class and the attributes that its proxy was given."""
+        attributes = {k: v for k, v in vars(proxy).items() if k not in Proxy.__annotations__}
+        if attributes.pop("_is_param", False):
+            parameter = self._constant(torch.nn.Parameter)
+            self._builds.append(f"{leaf} = {parameter}({leaf}, {leaf}.requires_grad)")
+        for name, value in attributes.items():
+            self._builds.append(f"setattr({leaf}, {name!r}, {self._code(value)})")
 
     def _new(self, item: Any) -> str:
         if isinstance(item, Handle):

@@ -17,7 +17,7 @@ from autodiff.capture.control import branches, jumps
 from autodiff.capture.control.branches import Variables
 from autodiff.capture.control.jumps import Jump
 from autodiff.capture.control.loops import SourceLoop
-from autodiff.capture.objects import attributes, containers, iteration, operators, text
+from autodiff.capture.objects import attributes, containers, formatting, iteration, operators, text
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import Sealed
 from autodiff.capture.rewriting.expressions import Shape
@@ -83,17 +83,20 @@ class Frame(Sealed):
         self.push: Any = None  # In a generator that pushes: what takes each item.
         self.call, self.attribute = capture.call, capture.attribute
         self.key, self.callback = capture.key, capture.callback
-        self.format, self.choose = capture.format, capture.choose
+        self.choose = capture.choose
 
     # Variables of outer scopes, attributes and items.
 
     def load(self, name: str) -> Any:
         if name in self.cells:
             value = self.capture.outside.read(self.cells[name], None, self.is_user)
-        elif name in self.globals or name not in vars(builtins):
+        elif self.is_user or name in self.globals or name not in vars(builtins):
+            # The user may yet hide a built-in name.
             value = attributes.read_global(self.capture, self.globals, name, self.is_user)
         else:
-            value = vars(builtins)[name]
+            value = MISSING
+        if value is MISSING and name not in self.cells:
+            value = vars(builtins).get(name, MISSING)
         if value is MISSING:
             raise NameError(f"name '{name}' is not defined")
         return value
@@ -142,6 +145,9 @@ class Frame(Sealed):
 
     def truth(self, item: Any) -> Any:
         return operators.truth(self.capture, item)
+
+    def format(self, value: Any, conversion: int, spec: Any) -> Any:
+        return formatting.format_value(self.capture, value, conversion, spec)
 
     def join(self, *pieces: Any) -> Any:
         return text.join(*pieces)

@@ -22,14 +22,14 @@ from autodiff.capture.control.snapshots import Snapshot
 from autodiff.capture.control.speculation import Guesses
 from autodiff.capture.control.trials import Trials
 from autodiff.capture.frame import Frame
-from autodiff.capture.objects import attributes, containers, operators, places
+from autodiff.capture.objects import attributes, containers, formatting, operators, places
 from autodiff.capture.objects.backward_state import BackwardState
 from autodiff.capture.objects.guards import GuardCode, is_framework, is_library_file
 from autodiff.capture.objects.iteration import Lazy, Range
 from autodiff.capture.objects.outside import Outside
 from autodiff.capture.objects.places import MISSING
-from autodiff.capture.objects.structure import ATOMS, Form, Sealed, assemble, take_apart
-from autodiff.capture.objects.text import UNSAID, Formatted, Text
+from autodiff.capture.objects.structure import ATOMS, Form, Sealed, take_apart
+from autodiff.capture.objects.text import Text
 from autodiff.capture.rewriting.expressions import FRAME
 from autodiff.capture.rewriting.liveness import Site
 from autodiff.capture.tensors.ambient import Ambient
@@ -152,6 +152,8 @@ class Capture(Sealed):
             return item.python_type
         if isinstance(item, Lazy):
             return item.cls
+        if isinstance(item, torch.Tensor):
+            self.outside.guard_type(item)
         return _STANDS_FOR.get(type(item), type(item))
 
     def concrete(self, item: Any) -> Any:
@@ -204,37 +206,13 @@ class Capture(Sealed):
                 return result
         return function(*args, **kwargs)
 
-    # Text.
-
-    def format(self, value: Any, conversion: int, spec: Any) -> str | Text:
-        if isinstance(value, Text) and conversion != ord("r") and spec == "":
-            return value
-        if self._words_an_untaken_error():
-            return UNSAID
-        method = "__repr__" if conversion == ord("r") else "__str__"
-        if isinstance(places.class_attribute(type(value), method), types.FunctionType):
-            if not isinstance(value, _PROXIES):
-                opaque.Reach(self).visit(value)
-        return Text.of(((self._frozen(value), conversion, self.concrete(spec)),))
-
-    def formatted(self, function: Any, *args: Any, **kwargs: Any) -> str | Text:
-        return Text.of((Formatted(function, self._frozen(args), self._frozen(kwargs)),))
-
-    def _frozen(self, item: Any) -> Any:
-        """A copy that later writes leave as it is."""
-        if isinstance(item, torch.Tensor):
-            return self.tracer.wrap(self.tracer.value_of(item), like=item)
-        if type(item) not in (tuple, list, dict):
-            return item
-        form, children = self.take_apart(item)  # type: ignore[misc]
-        return assemble(form, [self._frozen(child) for child in children])
-
     # Effects that cannot be taken back.
 
     def replay(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Make this call after each run."""
         self.outside.fix(function, function.__name__)
-        self.replays.append((function, self._frozen(tuple(args)), self._frozen(kwargs)))
+        named = {k: v if k == "file" else formatting.frozen(self, v) for k, v in kwargs.items()}
+        self.replays.append((function, formatting.frozen(self, tuple(args)), named))
 
     def draw(self, generator: Source, code: str, kind: type) -> Any:
         if self.outside.snapshots:
@@ -307,12 +285,6 @@ class Capture(Sealed):
     def was_raising(self, error: BaseException) -> bool:
         """Whether the error is the user's own, or came up while theirs was being worded."""
         return any(frame is self.raiser for frame, _ in traceback.walk_tb(error.__traceback__))
-
-    def _words_an_untaken_error(self) -> bool:
-        """Eager would raise such an error in its own words, so its text must cost no guard."""
-        if self.raiser is None or not self.outside.snapshots:
-            return False
-        return any(frame is self.raiser for frame, _ in traceback.walk_stack(sys._getframe()))
 
     def before_catching(self, error: BaseException) -> None:
         """The user's handler must see only errors that eager raises too."""

@@ -8,6 +8,8 @@ from __future__ import annotations
 import copy
 import functools
 import operator
+import string
+import sys
 import types
 import warnings
 import weakref
@@ -17,8 +19,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from autodiff.capture.calling import natives
+from autodiff.capture.calling import natives, opaque
 from autodiff.capture.objects import attributes, iteration, operators, places
+from autodiff.capture.objects.formatting import format_value, formatted
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import assemble, is_atom
 from autodiff.capture.tensors.host import Unsupported
@@ -91,6 +94,8 @@ for _kind, _name in {**operators.ARITHMETIC, **operators.COMPARISONS}.items():
 
 @models(isinstance)
 def _isinstance(capture: Capture, item: Any, classes: Any) -> bool:
+    if classes is torch.Tensor:  # So a parameter and a plain tensor can share their code.
+        return isinstance(item, classes)
     visible = capture.visible_type(item)
     if visible is type(item) or isinstance(item, torch.Tensor):
         return isinstance(item, classes)
@@ -111,13 +116,21 @@ def _callable(capture: Capture, item: Any) -> bool:
 
 @models(hash)
 def _hash(capture: Capture, item: Any) -> int:
-    return hash(capture.key(item))
+    return _of_identity(capture, hash, capture.key(item))
 
 
 @models(id)
 def _id(capture: Capture, item: Any) -> int:
     capture.outside.hashed(item)
-    return id(item)
+    return _of_identity(capture, id, item)
+
+
+def _of_identity(capture: Capture, function: Callable[[Any], int], item: Any) -> Any:
+    """Libraries only tell objects apart by such a number, but the user's code may keep it."""
+    source, name = capture.outside.source_of(item), function.__name__
+    if source is None or not capture.in_user_code():
+        return function(item)
+    return capture.outside.track(function(item), f"{name}({source.code})", f"{name}({source.path})")
 
 
 @models(getattr)
@@ -188,24 +201,28 @@ def _bool(capture: Capture, item: Any = False) -> Any:
 
 @models(str)
 def _str(capture: Capture, *args: Any, **kwargs: Any) -> Any:
-    return capture.format(args[0], ord("s"), "") if len(args) == 1 else NotImplemented
+    return format_value(capture, args[0], ord("s"), "") if len(args) == 1 else NotImplemented
 
 
 @models(repr)
 def _repr(capture: Capture, item: Any) -> Any:
-    return capture.format(item, ord("r"), "")
+    return format_value(capture, item, ord("r"), "")
 
 
 @models(format)
 def _format(capture: Capture, item: Any, spec: str = "") -> Any:
-    return capture.format(item, -1, spec)
+    return format_value(capture, item, -1, spec)
 
 
 @models(str.format)
-def _format_fields(capture: Capture, *args: Any, **kwargs: Any) -> Any:
-    return capture.formatted(str.format, *args, **kwargs)
+def _format_fields(capture: Capture, template: str, /, *args: Any, **kwargs: Any) -> Any:
+    if any(field and "." in field for _, field, _, _ in string.Formatter().parse(template)):
+        opaque.Reach(capture).visit((args, kwargs))  # A field reads attributes.
+    return formatted(capture, str.format, template, *args, **kwargs)
 
 
 @models(print)
 def _print(capture: Capture, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("file") is None and id(vars(sys)) in capture.outside.written:
+        kwargs["file"] = capture.attribute(sys, "stdout")  # It may be redirected just for now.
     capture.replay(print, args, kwargs)

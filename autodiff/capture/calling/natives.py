@@ -40,16 +40,7 @@ _IMPURE_NAMES = {
     *("_set_default_dtype", "_set_default_tensor_type", "from_file", "set_flush_denormal"),
 }
 # These inspect classes and functions, which do not change, and are slow to follow line by line.
-_REFLECTIVE_MODULES = {
-    "abc",
-    "enum",
-    "inspect",
-    "typing",
-    "re",
-    "importlib",
-    "packaging",
-    "numbers",
-}
+_REFLECTIVE_MODULES = {"abc", "enum", "inspect", "typing", "re", "importlib", "packaging"}
 _IMPURE_MODULES = {"random", "threading", "subprocess", "tempfile", "socket", "pathlib", "tqdm"}
 _LOGGING = {"debug", "info", "warning", "error", "critical", "log"}
 _DRAWS = {

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 
 from autodiff.capture.calling import unseen_loops
-from autodiff.capture.objects import attributes, containers, iteration, places
+from autodiff.capture.control.segments import has_runs
+from autodiff.capture.objects import attributes, containers, places
 from autodiff.capture.objects.guards import is_framework, is_library_file
+from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import FIXED, Record, Sealed, is_atom, take_apart
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
@@ -27,6 +29,7 @@ _IMPURE_MODULES = {
 }
 _IMPURE_NAMES = {"print", "open", "input", "exec", "eval", "manual_seed", "set_default_dtype"}
 _HIDDEN_STATE: Any = (threading.local, contextvars.ContextVar, *weakref.ProxyTypes)
+_MUTABLE = (dict, *places.UNKEYED)
 _TYPE_TESTS = {"isinstance", "type"}
 
 
@@ -155,19 +158,8 @@ class Reach:
             self.holders.append((scope, places.contents(scope)))
 
     def record_writes(self) -> None:
-        """Take back what the code wrote, and write it again through the record of effects."""
         for holder, before in self.holders:
-            if places.holds(holder, before):
-                continue
-            after = places.contents(holder)
-            places.refill(holder, before)
-            if isinstance(before, list):
-                self.outside.open(holder)
-                places.refill(holder, after)
-                continue
-            for key in {**before, **after}:
-                if before.get(key, places.MISSING) is not (new := after.get(key, places.MISSING)):
-                    self.outside.write(holder, key, new)
+            _record_write(self.capture, holder, holder, before)
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -186,7 +178,7 @@ def call_without_source(capture: Capture, function: Any, args: Any, kwargs: dict
         return item.specialize() if tested else capture.concrete(item)
 
     def prepared(item: Any) -> Any:
-        shared = isinstance(item, (list, dict)) and not iteration.has_runs(item)
+        shared = isinstance(item, (list, dict)) and not has_runs(item)
         return item if shared else containers.expose(capture, item, plain, {})
 
     try:
@@ -199,7 +191,7 @@ def call_without_source(capture: Capture, function: Any, args: Any, kwargs: dict
 def call_pure(
     capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any], wants_numbers: bool = False
 ) -> Any:
-    """Native code that only reads its arguments, and may call those that are functions."""
+    """Native code that touches only its arguments, and may call those that are functions."""
     reach = Reach(capture)
 
     def plain(item: Any) -> Any:
@@ -214,7 +206,28 @@ def call_pure(
             return capture.callback(item)
         return containers.expose(capture, item, plain, {})
 
+    given = list(map(prepared, args))
+    pairs = zip(args, given, strict=True)
+    stand_ins = [(a, b, places.contents(b)) for a, b in pairs if isinstance(a, _MUTABLE)]
     try:
-        return callee(*map(prepared, args), **{k: prepared(v) for k, v in kwargs.items()})
+        result = callee(*given, **{k: prepared(v) for k, v in kwargs.items()})
+        return next((own for own, stand_in, _ in stand_ins if stand_in is result), result)
     finally:
+        for own, stand_in, before in stand_ins:
+            _record_write(capture, own, stand_in, before)
         reach.record_writes()
+
+
+def _record_write(capture: Capture, holder: Any, stand_in: Any, before: Any) -> None:
+    """Take back what native code wrote to `stand_in`, and write it through the record."""
+    if places.holds(stand_in, before):
+        return
+    after = places.contents(stand_in)
+    places.refill(stand_in, before)
+    if isinstance(before, list):
+        capture.outside.open(holder)
+        places.refill(holder, after)
+        return
+    for key in {**before, **after}:
+        if before.get(key, MISSING) is not (new := after.get(key, MISSING)):
+            capture.outside.write(holder, key, new)

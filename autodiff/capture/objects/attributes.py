@@ -133,6 +133,12 @@ def class_member(capture: Capture, order: tuple[type, ...], name: str) -> Any:
     return MISSING
 
 
+def _is_users(capture: Capture, cls: type) -> bool:
+    """Whether the class is older than the call, and may be changed between calls."""
+    is_trusted = not places.is_python_class(cls) or is_framework(cls.__module__)
+    return not is_trusted and cls not in capture.own_classes
+
+
 def _adopt(capture: Capture, part: Any, cls: type, name: str) -> None:
     """What belongs to a class is as old as the class."""
     if capture.own_classes.isdisjoint(cls.__mro__):
@@ -179,6 +185,9 @@ def _bind(capture: Capture, member: Any, item: Any, cls: type, name: str) -> Any
 
 
 def _of_class(capture: Capture, cls: type, name: str) -> Any:
+    if name == "__dict__" and _is_users(capture, cls):
+        source = capture.outside.fix(cls, cls.__name__)
+        return capture.outside.track(vars(cls), f"{source.code}.__dict__", f"vars({source.path})")
     meta = places.class_attribute(type(cls), name)
     if _is_data_descriptor(meta) and not isinstance(meta, property):
         return getattr(cls, name)

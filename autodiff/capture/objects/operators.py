@@ -10,7 +10,7 @@ import torch
 
 from autodiff.capture.calling import opaque
 from autodiff.capture.control.either import splits
-from autodiff.capture.objects import containers, iteration, places, text
+from autodiff.capture.objects import containers, formatting, iteration, places, text
 from autodiff.capture.objects.iteration import Range
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import ATOMS, is_same
@@ -58,7 +58,7 @@ def binary(capture: Capture, kind: str, left: Any, right: Any) -> Any:
     if name == "add" and isinstance(left, (str, Text)) and isinstance(right, (str, Text)):
         return text.join(left, right)
     if name == "mod" and isinstance(left, str):
-        return capture.formatted(operator.mod, left, right)
+        return formatting.formatted(capture, operator.mod, left, right)
     left, right = capture.concrete(left), capture.concrete(right)
     attempts = [
         (left, f"__{name}__", right),

@@ -7,8 +7,11 @@ or from a constant. Writes really happen during capture, and are undone when it 
 from __future__ import annotations
 
 import contextlib
+import decimal
 import math
+import operator
 import types
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -22,10 +25,18 @@ from autodiff.capture.objects.guards import GuardCode, is_framework
 from autodiff.capture.objects.places import EVERYTHING, MISSING
 from autodiff.capture.objects.structure import FIXED, assemble, is_atom, take_apart
 from autodiff.capture.tensors.host import Source, Unsupported
+from autodiff.capture.tensors.numbers import Number
 
 if TYPE_CHECKING:
     from autodiff.capture.control.snapshots import Snapshot
     from autodiff.capture.tensors.tracer import Tracer
+
+# Native types whose state capture cannot take apart, but which `repr` shows in full.
+_SHOWN_WHOLE: Any = (
+    *(int, float, complex, str, bytes, decimal.Decimal),
+    *(operator.itemgetter, operator.attrgetter, operator.methodcaller),
+)
+_DICT_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 
 
 @define
@@ -146,10 +157,40 @@ class Outside:
             state = f"({variable}.shape, {variable}.dtype, {variable}.tobytes())"
             expected = guards.constant((value.shape, value.dtype, value.tobytes()))
             guards.require(f"{state} == {expected}", changed)
+        elif isinstance(value, _SHOWN_WHOLE):
+            shown = guards.constant(_whole_value(value))
+            guards.require(f"{guards.constant(_whole_value)}({variable}) == {shown}", changed)
+        elif isinstance(value, _DICT_VIEWS):
+            self._track_view(value, variable, path)
+        elif isinstance(value, (bytearray, memoryview)):
+            raise Unsupported(f"`{path}` is a {type(value).__name__}")
         elif isinstance(value, frozenset):
             guards.require(f"{variable} == {guards.constant(value)}", changed)
         elif isinstance(value, deque):
             guards.require(f"{variable}.maxlen == {value.maxlen}", changed)
+
+    def _track_view(self, view: Any, variable: str, path: str) -> None:
+        """Only native code reads such a view, so all that it shows is guarded as it is."""
+        is_mapping = isinstance(view, types.MappingProxyType)
+        contents = tuple(view.items() if is_mapping else view)
+        pending = [self.track(contents, f"tuple({variable}{'.items()' * is_mapping})", path)]
+        for item in pending:
+            if isinstance(item, Number):
+                item.specialize()
+            elif type(item) is tuple:
+                pending += item
+
+    def guard_type(self, tensor: torch.Tensor) -> None:
+        """The tracer lets a parameter stand for a plain tensor, and guards no unused tensor."""
+        if source := self.source_of(tensor):
+            test = f"type({source.code}) is {self.guards.constant(type(tensor))}"
+            self.guards.require(test, f"`{source.path}` changed its type")
+
+    def guard_unused_tensors(self) -> None:
+        """Even `mask is None` rests on `mask` being a tensor."""
+        for item, _ in self._sources.values():
+            if isinstance(item, torch.Tensor) and id(item) not in self.tracer.inputs.storages:
+                self.guard_type(item)
 
     def attributes_of(self, item: Any) -> dict[str, Any] | None:
         """The object's `__dict__`, which is external if the object is."""
@@ -167,7 +208,16 @@ class Outside:
         if type(key) is tuple:
             parts = [self.key_code(part) for part in key]
             return None if None in parts else f"({''.join(f'{part}, ' for part in parts)})"
-        return self.guards.constant(key) if is_atom(key) or _is_fixed(key) else None
+        if type(key) is weakref.ref and (source := self.source_of(key())):
+            return f"{self.guards.constant(weakref.ref)}({source.code})"
+        is_constant = is_atom(key) or _is_fixed(key) or type(key) is torch.Size
+        return self.guards.constant(key) if is_constant else None
+
+    def _stored_key(self, holder: Any, key: Any) -> Any:
+        """A key made during capture may equal one of the holder's, which then all need guards."""
+        if self.key_code(key) is not None or type(key).__eq__ is object.__eq__:
+            return key
+        return {stored: stored for stored in self.original_items(holder)}.get(key, key)
 
     def place_code(self, holder: Any, key: Any, present: bool) -> tuple[str, str] | None:
         """Guard code for what a place of an external holder has, and its name for the user."""
@@ -211,6 +261,8 @@ class Outside:
             self._reads.append((holder, key))
 
     def _track_place(self, holder: Any, key: Any, value: Any, dynamic: bool) -> Any:
+        if isinstance(holder, dict):
+            key = self._stored_key(holder, key)
         if value is MISSING and isinstance(holder, dict):
             self._require_presence(holder, key, False)
             return value
@@ -222,7 +274,7 @@ class Outside:
         present = places.base_of(holder).__contains__(holder, key)
         written = self.written.get(id(holder))
         if self.owns(holder) and not (written and (written.whole or key in written.keys)):
-            self._require_presence(holder, key, present)
+            self._require_presence(holder, self._stored_key(holder, key), present)
         return present
 
     def _require_presence(self, holder: Any, key: Any, present: bool) -> None:
@@ -387,6 +439,11 @@ def _is_fixed(value: Any) -> bool:
     if isinstance(value, types.BuiltinFunctionType):
         return value.__self__ is None or isinstance(value.__self__, (types.ModuleType, type))
     return type(value) is object or isinstance(value, FIXED)
+
+
+def _whole_value(value: Any) -> str:
+    """By the built-in type's `repr`, which a subclass cannot override."""
+    return next(cls for cls in _SHOWN_WHOLE if isinstance(value, cls)).__repr__(value)
 
 
 def _is_subclass(holder: Any) -> bool:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import logging
+import types
 from typing import Any, NamedTuple
 
 import torch
 
-from autodiff.capture.objects.structure import Record
+from autodiff.capture.objects import places
+from autodiff.capture.objects.guards import is_library_file
+from autodiff.capture.objects.structure import Record, assemble, take_apart
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 
@@ -70,19 +74,33 @@ def _rendered(part: Any) -> str:
     return part if isinstance(part, str) else format(_CONVERSIONS[part[1]](part[0]), part[2])
 
 
+def is_shown_by_value(item: Any) -> bool:
+    """Whether a copy of the object has the same text, and is cheap to make."""
+    cls = type(item)
+    if isinstance(item, (Record, torch.Size, torch.nn.Module, logging.Logger)):
+        return False
+    if places.base_of(item) is not None or cls is types.SimpleNamespace:
+        return True
+    if hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__attrs_attrs__"):
+        return True
+    methods = (places.class_attribute(cls, name) for name in ("__str__", "__repr__"))
+    codes = (method.__code__ for method in methods if isinstance(method, types.FunctionType))
+    return any(not is_library_file(code.co_filename) for code in codes)
+
+
 def _varies(value: Any) -> bool:
-    if isinstance(value, (tuple, list, dict)):
-        return any(map(_varies, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, torch.Size):
+        return _varies(tuple(value))
+    if is_shown_by_value(value) and (parts := take_apart(value)) is not None:
+        return any(map(_varies, parts[1]))
     return isinstance(value, (torch.Tensor, Number, Record))
 
 
 def _known(value: Any) -> Any:
     if isinstance(value, (torch.Tensor, Record)) and not isinstance(value, Text):
         raise Unsupported("a tensor's values are needed as text")
-    if isinstance(value, Formatted):
-        return Formatted(*map(_known, value))
-    if type(value) in (tuple, list, torch.Size):
-        return type(value)([_known(part) for part in value])
-    if type(value) is dict:
-        return {key: _known(part) for key, part in value.items()}
+    if isinstance(value, torch.Size):
+        return torch.Size(_known(tuple(value)))
+    if is_shown_by_value(value) and (parts := take_apart(value)) is not None:
+        return assemble(parts[0], [_known(child) for child in parts[1]])
     return value.specialize() if isinstance(value, Number) else value

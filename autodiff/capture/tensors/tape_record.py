@@ -44,10 +44,13 @@ class TapeRecord:
 
     def check_ending(self, survivors: Sequence[Any]) -> None:
         """`survivors` are the tensors and numbers that outlive the call."""
+        with self._tracer.working():
+            pin(self._tracer, tuple(self._pinned))
+            if self.requests or self._tracer.made_leaves:
+                self._check_results(survivors)
+
+    def _check_results(self, survivors: Sequence[Any]) -> None:
         tracer = self._tracer
-        pin(tracer, tuple(self._pinned))
-        if not self.requests and not tracer.made_leaves:
-            return
         results = [tracer.view_of(x).read() for x in survivors if isinstance(x, Proxy)]
         written = [s.read() for s in tracer.inputs.storages.values() if s.written_in_tape]
         upstream = upstream_of([*results, *written])

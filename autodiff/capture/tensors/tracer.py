@@ -221,7 +221,6 @@ class Tracer:
     def finish(self, leaves: Sequence[Any]) -> Program:
         """End the graph. `leaves` are the tensors and numbers that outlive the call."""
         with self.working():
-            self.tape.check_ending(leaves)
             return finish(self, leaves)
 
 

@@ -1,0 +1,273 @@
+"""Whatever Python state a function reads is seen afresh in each call."""
+
+import collections
+import contextlib
+import copy
+import decimal
+import enum
+import fractions
+import operator
+import threading
+import types
+import unittest.mock
+import weakref
+
+import torch
+from torch import nn
+
+import autodiff
+from tests.capture.scenarios import scenario
+
+X = torch.tensor([1.0, -2.0, 3.0])
+SETTINGS = {"gain": 2, "sizes": [1, 2]}
+
+
+@scenario
+def test_containers_read_in_every_way(jit):
+    SETTINGS.update(gain=2, sizes=[1, 2])
+
+    def fn(x):
+        sizes = SETTINGS["sizes"]
+        first, *_ = sizes
+        x = x * SETTINGS.get("gain") + SETTINGS.get("shift", 0) + len(sizes) + first
+        return x + sum(sizes) + max(sizes) + (3 in sizes) + torch.tensor(sizes).sum()
+
+    f, seen = jit(fn), []
+    for change in (
+        lambda: None,
+        lambda: SETTINGS.update(gain=2.0),
+        lambda: SETTINGS.update(shift=5),
+        lambda: SETTINGS["sizes"].append(3),
+        lambda: SETTINGS["sizes"].reverse(),
+        lambda: SETTINGS.pop("shift"),
+    ):
+        change()
+        seen.append(f(X))
+    return seen
+
+
+@scenario
+def test_class_attributes_properties_slots_and_defaults(jit):
+    class Base:
+        scale = 2
+
+        def apply(self, x, power=1):
+            return (x * self.scale) ** power
+
+    class Child(Base):
+        __slots__ = ("__shift",)
+
+        def __init__(self):
+            self.__shift = 1
+
+        @property
+        def shift(self):
+            return self.__shift
+
+        def apply(self, x):
+            return super().apply(x) + self.shift
+
+    child = Child()
+    f, seen = jit(lambda x: child.apply(x)), []
+    for change in (
+        lambda: None,
+        lambda: setattr(Base, "scale", 3),
+        lambda: setattr(Child, "scale", 4),
+        lambda: setattr(child, "scale", 5),
+        lambda: setattr(child, "_Child__shift", 7),
+        lambda: setattr(Base.apply, "__defaults__", (2,)),
+        lambda: setattr(Base, "apply", lambda self, x: -x),
+    ):
+        change()
+        seen.append(f(X))
+    return seen
+
+
+@scenario
+def test_operators_and_protocols_of_user_classes(jit):
+    class Dual:
+        factor = 2
+
+        def __init__(self, value):
+            self.value = value
+
+        def __rmul__(self, other):
+            return Dual(self.value * other * self.factor)
+
+        def __iter__(self):
+            yield self.value * self.factor
+
+        def __bool__(self):
+            return self.factor > 2
+
+    def fn(x):
+        (value,) = 3 * Dual(x)
+        return value if Dual(x) else -value
+
+    f = jit(fn)
+    before = f(X)
+    Dual.factor = 3
+    return before, f(X)
+
+
+@scenario
+def test_context_managers_enums_and_match(jit):
+    class Mode(enum.Enum):
+        ADD, MULTIPLY = 1, 2
+
+    state = {"mode": Mode.ADD, "depth": 0}
+
+    @contextlib.contextmanager
+    def nested():
+        state["depth"] += 1
+        try:
+            yield state["depth"]
+        finally:
+            state["depth"] -= 1
+
+    def fn(x):
+        with nested() as depth:
+            match state["mode"]:
+                case Mode.ADD:
+                    return x + depth
+                case _:
+                    return x * (depth + state["mode"].value)
+
+    f = jit(fn)
+    before = f(X)
+    state["mode"] = Mode.MULTIPLY
+    return before, f(X), state["depth"]
+
+
+@scenario
+def test_proxies_do_not_show(jit):
+    def fn(x, rate):
+        n = x.shape[0]
+        types_seen = type(x * 2) is torch.Tensor, type(rate) is float, isinstance(n, int)
+        return types_seen, isinstance(range(n), range), f"{n} at {rate:.2f}", copy.copy(rate)
+
+    f = jit(fn)
+    return [f(torch.ones(n), n / 8) for n in (2, 3, 4)]
+
+
+@scenario
+def test_closure_of_a_custom_function(jit):
+    slope = 2
+
+    class Steep(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * slope
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad
+
+    f = jit(lambda x: Steep.apply(x))
+    before, slope = f(X), 3
+    return before, f(X)
+
+
+@scenario
+def test_thread_local_and_local_class(jit):
+    local = threading.local()
+
+    def fn(x):
+        class Scaled:
+            def __call__(self, y):
+                return y * getattr(local, "gain", 1) + x
+
+        return Scaled()(x)
+
+    f = jit(fn)
+    before, local.gain = f(X), 4
+    return before, f(X), f(-X)
+
+
+@scenario
+def test_tail_of_a_list_that_grows_between_calls(jit):
+    history = []
+
+    def fn(x):
+        history.append(x.sum().item())
+        return x * sum(history[-3:])
+
+    f = jit(fn)
+    return [f(X * at) for at in range(40)], history
+
+
+def test_changing_floats_do_not_recompile():
+    options = types.SimpleNamespace(temperature=1.0)
+    compiled = autodiff.jit(lambda x, rate: x * rate / options.temperature, strict=True)
+    for step in range(1, 6):
+        options.temperature = step / 3
+        torch.testing.assert_close(compiled(X, step / 7), X * (step / 7) / (step / 3))
+    assert compiled.compilations == 1
+
+
+@scenario
+def test_tensor_that_is_only_asked_what_it_is(jit):
+    f = jit(lambda x, mask: x if mask is None else -x)
+    g = jit(lambda x: (x.dim(), isinstance(x, nn.Parameter), type(x).__name__))
+    return f(X, X + 1), f(X, None), g(X), g(nn.Parameter(X, requires_grad=False))
+
+
+@scenario
+def test_identities_of_arguments(jit):
+    first, second, calls = nn.ReLU(), nn.ReLU(), {}
+    gains = {id(first): 2, id(second): 3}
+
+    def fn(layer):
+        calls[id(layer)] = True
+        return X * gains[id(layer)], hash(layer)
+
+    f = jit(fn)
+    return [(f(m)[0], f(m)[1] == hash(m)) for m in (first, second)], len(calls)
+
+
+@scenario
+def test_values_of_types_that_cannot_be_taken_apart(jit):
+    class Name(str):
+        pass
+
+    number, named = jit(lambda v: float(v)), jit(lambda name: {"a": 1, "b": 2}[name])
+    picked = jit(lambda pick: pick((4, 5)))
+    return (
+        [number(cls(n)) for cls in (decimal.Decimal, fractions.Fraction) for n in (1, 2)],
+        [named(Name(name)) for name in "ab"],
+        [picked(operator.itemgetter(at)) for at in (0, 1)],
+    )
+
+
+@scenario
+def test_views_of_dicts_and_classes(jit):
+    class Options:
+        gain = 1
+
+    table = {"a": 1}
+    proxy, values = types.MappingProxyType(table), table.values()
+    readers = lambda: proxy["a"], lambda: sum(values), lambda: vars(Options)["gain"]
+    functions, seen = list(map(jit, readers)), []
+    for table["a"] in (1, 2, 3):
+        Options.gain = table["a"]
+        seen += [f() for f in functions]
+    return seen
+
+
+@scenario
+def test_keys_that_the_call_makes(jit):
+    Key, layer = collections.namedtuple("Key", "size"), nn.ReLU()
+    table, weak = {X.shape: 1, Key(3): 1}, weakref.WeakKeyDictionary({layer: 1})
+    readers = lambda x: table[x.shape], lambda x: table.get(Key(len(x) + 1)), lambda x: weak[layer]
+    functions = list(map(jit, readers))
+    before = [f(X) for f in functions]
+    table[X.shape], table[Key(4)], weak[layer] = 2, 3, 4
+    return before, [f(X) for f in functions]
+
+
+@scenario
+def test_global_that_comes_to_hide_a_built_in(jit):
+    f = jit(lambda: pow(2, 3))
+    before = f()
+    with unittest.mock.patch.dict(globals(), pow=max):
+        return before, f()
