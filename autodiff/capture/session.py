@@ -100,8 +100,10 @@ class Capture(Sealed):
                 with self.outside.noting_reads() as reads:
                     result = self.call(function, *args)
                 changes = snapshot.changes()
-                for change in (*changes.places.values(), *changes.additions.values()):
-                    raise Unsupported(f"code that runs in backward changes `{change.path}`")
+                paths = [change.path for change in changes.places.values()]
+                paths += [addition.path for addition in changes.additions.values()]
+                if paths:
+                    raise Unsupported(f"code that runs in the backward pass changes `{paths[0]}`")
             except BaseException:
                 snapshot.restore()
                 raise

@@ -36,7 +36,7 @@ _SHOWN_WHOLE: Any = (
     *(int, float, complex, str, bytes, decimal.Decimal),
     *(operator.itemgetter, operator.attrgetter, operator.methodcaller),
 )
-_DICT_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_DICT_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 
 
 @define

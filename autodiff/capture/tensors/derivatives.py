@@ -248,7 +248,7 @@ class _Call:
         """Gives the gradients, whether each is defined, and whether the rule made them."""
         count, ends = self._count, 2 * self._count + len(self._options)
         flags, shapes = inputs[count : 2 * count], inputs[2 * count : ends]
-        given = [
+        given: list[Any] = [
             None if at in self._optional and not flags[at] else gradient.clone()
             for at, gradient in enumerate(inputs[:count])
         ]
