@@ -9,14 +9,15 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from benchmarks import report
 from benchmarks.contenders import CONTENDERS, OURS, OURS_FUNCTIONAL, applies
 from benchmarks.workloads import VARIANTS, WORKLOADS
 
 
-def run_alone(name: str, contender: str, options: argparse.Namespace) -> dict[str, Any]:
+def run_alone(name: str, contender: str, options: argparse.Namespace) -> report.Result:
+    """Measure in a new process with empty caches, within the limits on time and memory."""
+
     def cap_memory() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (options.memory << 30,) * 2)
 
@@ -45,7 +46,7 @@ def run_alone(name: str, contender: str, options: argparse.Namespace) -> dict[st
     return json.loads(output.splitlines()[-1])
 
 
-def main() -> int:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument(
@@ -60,9 +61,14 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+    return options
 
-    earlier = options.results and options.results.exists()
-    results: report.Results = json.loads(options.results.read_text()) if earlier else {}
+
+def main() -> int:
+    options = parse_options()
+    results: report.Results = {}
+    if options.results and options.results.exists():
+        results = json.loads(options.results.read_text())
     for name in options.workloads or WORKLOADS:
         for contender in options.contenders:
             if applies(contender, WORKLOADS[name]):

@@ -42,10 +42,8 @@ class Flow(nn.Module):
         from torchdiffeq import odeint
 
         super().__init__()
-        self.solve, self.field = (
-            odeint,
-            nn.Sequential(nn.Linear(2, 48), nn.Tanh(), nn.Linear(48, 2)),
-        )
+        self.solve = odeint
+        self.field = nn.Sequential(nn.Linear(2, 48), nn.Tanh(), nn.Linear(48, 2))
 
     def forward(self, start: Tensor, times: Tensor) -> Tensor:
         return self.solve(lambda _, y: self.field(y), start, times, method="rk4").square().mean()

@@ -16,14 +16,14 @@ from benchmarks.contenders import OURS, OURS_FUNCTIONAL, Step, as_tuple, make_st
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_SECONDS, TIMED_SECONDS, ROUNDS = 0.3, 0.9, 9
-LIBRARIES = {
+_OUR_MODULES = ("autodiff.api.transforms", "autodiff.runtime.native")
+IMPORTED_BEFOREHAND = {  # Importing is no part of a first step.
     "JAX": ("jax", "jax.numpy"),
     "torch.compile": ("torch._dynamo", "torch._inductor.compile_fx"),
-    **dict.fromkeys(
-        (OURS, OURS_FUNCTIONAL), ("autodiff.api.transforms", "autodiff.runtime.native")
-    ),
+    OURS: _OUR_MODULES,
+    OURS_FUNCTIONAL: _OUR_MODULES,
 }
-TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}  # As a share of a tensor's largest element.
+TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}
 
 
 def seconds_per_step(step: Step, device: str) -> float:
@@ -56,13 +56,13 @@ def saved_bytes(step: Step) -> int:
 
 
 def worst_error(got: Sequence[Any], wanted: Sequence[torch.Tensor]) -> float:
+    """As a share of the largest element of the tensor that it is in. A NaN counts as 1."""
     errors = []
     for item, reference in zip(got, wanted, strict=True):
         tensor = item if isinstance(item, torch.Tensor) else torch.from_numpy(numpy.array(item))
         gap = (tensor.detach().cpu() - reference.detach().cpu()).abs().max()
-        errors.append(
-            (gap / reference.detach().abs().max().clamp(min=1e-30).cpu()).nan_to_num(1).item()
-        )
+        scale = reference.detach().cpu().abs().max().clamp(min=1e-30)
+        errors.append((gap / scale).nan_to_num(1).item())
     return max(errors)
 
 
@@ -73,8 +73,8 @@ def measure(name: str, contender: str, variant: str, device: str) -> dict[str, A
         outputs = as_tuple(workload.program(*args))
     pulls = [torch.randn_like(out) if out.dim() else torch.ones_like(out) for out in outputs]
     wanted = make_step("eager", workload, args, pulls)()
-    for library in LIBRARIES.get(contender, ()):  # Importing is no part of a first step.
-        importlib.import_module(library)
+    for module in IMPORTED_BEFOREHAND.get(contender, ()):
+        importlib.import_module(module)
     start = time.perf_counter()
     step = make_step(contender, workload, args, pulls)
     step()

@@ -82,6 +82,11 @@ COMPILERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def _flattened(tensors: tuple[Tensor, ...]) -> Tensor:
+    """As one tensor, because a gradient that is zero but for rounding has no scale of its own."""
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("model", choices=MODELS)
@@ -91,7 +96,11 @@ def main() -> None:
     model, loss_of = MODELS[options.model]()
 
     def step_of(forward: Any) -> Callable[[], tuple[Tensor, ...]]:
-        return lambda: (loss := loss_of(forward), *torch.autograd.grad(loss, [*model.parameters()]))
+        def step() -> tuple[Tensor, ...]:
+            loss = loss_of(forward)
+            return loss, *torch.autograd.grad(loss, [*model.parameters()])
+
+        return step
 
     wanted = step_of(model)()
     with tempfile.TemporaryDirectory() as caches:
@@ -101,10 +110,10 @@ def main() -> None:
         got = step()
         first = time.perf_counter() - start
         seconds = seconds_per_step(step, "cpu")
-    together = ([torch.cat([x.flatten() for x in each])] for each in (got, wanted))
+    error = worst_error([_flattened(got)], [_flattened(wanted)])
     print(
         f"{options.model}, {options.compiler}: step {seconds * 1e3:.3g} ms, "
-        f"first step {first:.2f} s, differs from eager by {worst_error(*together):.0e}"
+        f"first step {first:.2f} s, differs from eager by {error:.0e}"
     )
 
 

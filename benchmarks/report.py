@@ -1,54 +1,61 @@
 """The results as Markdown tables and as a chart."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.contenders import CONTENDERS, OURS, PEERS
 from benchmarks.workloads import WORKLOADS
 
-Results = dict[str, dict[str, dict[str, Any]]]  # By workload, then by contender.
-_OVERHEAD_BOUND = ("box_loss", "three_ops")  # torch's autograd engine alone outlasts JAX's step.
+Result = dict[str, Any]  # What `measure` returns.
+Results = dict[str, dict[str, Result]]  # By workload, then by contender.
+_ONLY_OVERHEAD = "three_ops"
+_OVERHEAD_BOUND = ("box_loss", _ONLY_OVERHEAD)  # torch's autograd engine alone outlasts JAX's step.
 
 
-def speed_up(name: str, row: dict[str, dict[str, Any]]) -> float | None:
+def speed_up(name: str, row: dict[str, Result]) -> float | None:
     """Over the best peer that gave the right result."""
     times = {who: result["seconds"] for who, result in row.items() if not result["failure"]}
     rivals = [p for p in PEERS if p in times and not (p == "JAX" and name in _OVERHEAD_BOUND)]
     return min(times[p] for p in rivals) / times[OURS] if rivals and OURS in times else None
 
 
-def _table(results: Results, cell: Callable[[dict[str, Any]], str], ratios: bool) -> list[str]:
+def _table(results: Results, cell: Callable[[Result], str], with_speed_ups: bool = False) -> str:
     columns = [who for who in CONTENDERS if any(who in row for row in results.values())]
-    rows = [["workload", *columns, *["best peer / autodiff"] * ratios]]
-    rows.append(["---"] * len(rows[0]))
+    heading = ["workload", *columns, *(["best peer / autodiff"] if with_speed_ups else [])]
+    rows = [heading, ["---"] * len(heading)]
     for name, row in results.items():
         cells = [(row[who]["failure"] or cell(row[who])) if who in row else "" for who in columns]
-        ratio = speed_up(name, row)
-        rows.append([name, *cells, *[f"{ratio:.2f}" if ratio else ""] * ratios])
-    return [f"| {' | '.join(row)} |" for row in rows]
+        if with_speed_ups:
+            cells.append(f"{ratio:.2f}" if (ratio := speed_up(name, row)) else "")
+        rows.append([name, *cells])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _means(results: Results) -> Iterator[str]:
+    for label, has_loop in (("straight-line", False), ("loop", True)):
+        names = [n for n in results if WORKLOADS[n].has_loop == has_loop and n != _ONLY_OVERHEAD]
+        if ratios := [ratio for name in names if (ratio := speed_up(name, results[name]))]:
+            mean = statistics.geometric_mean(ratios)
+            yield f"Geometric mean over the {len(ratios)} {label} workloads: {mean:.2f}."
 
 
 def markdown(results: Results) -> str:
-    lines = [
-        "Training step, ms:",
-        "",
-        *_table(results, lambda r: f"{r['seconds'] * 1e3:.3g}", True),
-    ]
-    for label, loops in (("straight-line", False), ("loop", True)):
-        names = [n for n in results if WORKLOADS[n].has_loop == loops and n != "three_ops"]
-        if ratios := [ratio for n in names if (ratio := speed_up(n, results[n]))]:
-            mean = statistics.geometric_mean(ratios)
-            lines += ["", f"Geometric mean over the {len(ratios)} {label} workloads: {mean:.2f}."]
-    lines += ["", "First step with empty caches, s:", ""]
-    lines += _table(results, lambda r: f"{r['first']:.2f}", False)
-    lines += ["", "Saved for backward, MiB:", ""]
-    visible = {
-        n: {who: r for who, r in row.items() if r.get("saved")} for n, row in results.items()
+    saving = {  # What JAX saves cannot be seen.
+        name: {who: result for who, result in row.items() if result.get("saved")}
+        for name, row in results.items()
     }
-    lines += _table(visible, lambda r: f"{r['saved'] / 2**20:.3g}", False)
-    return "\n".join(lines)
+    paragraphs = [
+        "Training step, ms:",
+        _table(results, lambda result: f"{result['seconds'] * 1e3:.3g}", with_speed_ups=True),
+        *_means(results),
+        "First step with empty caches, s:",
+        _table(results, lambda result: f"{result['first']:.2f}"),
+        "Saved for backward, MiB:",
+        _table(saving, lambda result: f"{result['saved'] / 2**20:.3g}"),
+    ]
+    return "\n\n".join(paragraphs)
 
 
 def chart(results: Results, path: Path) -> None:

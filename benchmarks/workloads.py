@@ -12,7 +12,7 @@ VARIANTS = ("standard", "odd", "batch1", "large", "float64")
 
 
 class Sizes(NamedTuple):
-    """How a variant changes the standard sizes."""
+    """How a variant changes the standard sizes. `odd` makes each a little smaller, and odd."""
 
     variant: str
 
@@ -36,10 +36,12 @@ def constant(length: int, value: float) -> Tensor:
 
 
 def recurrent(sizes: Sizes, steps: int | None, batch: int, width: int, vectors: int) -> list[Any]:
+    """An LSTM's input (a sequence, given `steps`), two states, two matrices, and `vectors`."""
     batch, width = sizes.batch(batch), sizes.width(width)
     x = weight(batch, width) if steps is None else noise(steps, batch, width)
-    matrices = [weight(rows, width) for rows in (batch, batch, 4 * width, 4 * width)]
-    return [x, *matrices, *(weight(4 * width) for _ in range(vectors))]
+    states = weight(batch, width), weight(batch, width)
+    matrices = weight(4 * width, width), weight(4 * width, width)
+    return [x, *states, *matrices, *(weight(4 * width) for _ in range(vectors))]
 
 
 def rowwise(sizes: Sizes, inputs: int, rows: int, width: int) -> list[Any]:
@@ -77,7 +79,8 @@ def state_space(sizes: Sizes) -> list[Any]:
     batch, channels, order = sizes.batch(8), sizes.width(128), sizes.width(16)
     ticks = torch.rand(100, batch, channels).mul(0.1).requires_grad_()
     decay = torch.rand(channels, order).neg().requires_grad_()
-    return [weight(100, batch, channels), ticks, decay, *(weight(100, batch, order) for _ in "wr")]
+    signal, write, read = (weight(100, batch, width) for width in (channels, order, order))
+    return [signal, ticks, decay, write, read]
 
 
 def joined(sizes: Sizes) -> list[Any]:

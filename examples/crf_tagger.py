@@ -27,6 +27,7 @@ class Tagger(nn.Module):
         self.moves = nn.Parameter(torch.zeros(4, 4))
 
     def scores(self, letters: Tensor) -> Tensor:
+        """From (batch, time) to (time, batch, tag)."""
         return self.context(self.embed(letters).transpose(1, 2)).permute(2, 0, 1)
 
     def forward(self, letters: Tensor, tags: Tensor) -> Tensor:
@@ -35,15 +36,14 @@ class Tagger(nn.Module):
         all_paths = scores[0]
         for score in scores[1:]:
             all_paths = (all_paths[:, :, None] + self.moves).logsumexp(1) + score
-        true_path = (
-            scores.gather(2, tags.t()[:, :, None]).sum()
-            + self.moves[tags[:, :-1], tags[:, 1:]].sum()
-        )
+        true_moves = self.moves[tags[:, :-1], tags[:, 1:]]
+        true_path = scores.gather(2, tags.t()[:, :, None]).sum() + true_moves.sum()
         return (all_paths.logsumexp(1).sum() - true_path) / tags.numel()
 
     @autodiff.jit
     @torch.no_grad()
     def best_tags(self, letters: Tensor) -> Tensor:
+        """Viterbi's algorithm."""
         scores = self.scores(letters)
         best, origins = scores[0], []
         for score in scores[1:]:
@@ -57,18 +57,18 @@ class Tagger(nn.Module):
 
 
 def tagged_letters() -> tuple[Tensor, Tensor]:
+    """The letters and their tags, in rows of `LENGTH`."""
     words = re.findall("[a-z]+", " ".join(topics.values()).lower())
     letters = [ord(letter) - ord("a") for word in words for letter in word]
     places = [[FIRST, *[MIDDLE] * (len(w) - 2), LAST] if len(w) > 1 else [ALONE] for w in words]
     tags = [tag for word in places for tag in word]
-    return torch.tensor(letters).unfold(0, LENGTH, LENGTH), torch.tensor(tags).unfold(
-        0, LENGTH, LENGTH
-    )
+    rows = torch.tensor([letters, tags]).unfold(1, LENGTH, LENGTH)
+    return rows[0], rows[1]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1500, help="default: %(default)s")
     steps = parser.parse_args().steps
     torch.manual_seed(0)
     letters, tags = tagged_letters()

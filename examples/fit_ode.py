@@ -6,11 +6,15 @@ The data are the National Geophysical Data Center's, as the statsmodels package 
 import argparse
 
 import torch
-from statsmodels.datasets import sunspots
 from torch import Tensor
 from tqdm import trange
 
 import autodiff
+
+try:
+    from statsmodels.datasets import sunspots
+except ImportError:
+    raise SystemExit("The sunspot numbers come from a package: pip install statsmodels") from None
 
 STEPS_A_YEAR, YEARS = 12, 22
 
@@ -39,7 +43,7 @@ def misfit(observed: Tensor, state: Tensor, *parameters: Tensor) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=2000, help="default: %(default)s")
     steps = parser.parse_args().steps
     activity = torch.tensor(sunspots.load().data["SUNACTIVITY"].to_numpy()).float().sqrt()
     observed = ((activity - activity.mean()) / activity.std()).unfold(0, YEARS, YEARS).t()
@@ -54,7 +58,8 @@ def main() -> None:
         optimizer.step()
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
     print(f"The solar cycle takes {period.item():.1f} years (the first guess was 8.5).")
-    print(f"The fit explains {1 - loss.item():.0%} of the variance.")
+    unexplained = misfit(observed, starts, period, damping, level).item()
+    print(f"The fit explains {1 - unexplained:.0%} of the variance.")
 
 
 if __name__ == "__main__":

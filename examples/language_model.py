@@ -5,6 +5,7 @@ Both copies start from the same weights and see the same batches, so their losse
 
 import argparse
 import copy
+import statistics
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -70,7 +71,7 @@ class Trainer:
 
     def milliseconds(self) -> float:
         """The median step, which leaves out the one that compiles."""
-        return sorted(self.seconds)[(len(self.seconds) - 1) // 2] * 1e3
+        return statistics.median_low(self.seconds) * 1e3
 
 
 def read_text(path: Path | None) -> str:
@@ -115,10 +116,8 @@ def main() -> None:
             tqdm.write(f"{step:5} {losses[0]:9.4f} {losses[1]:9.4f}")
 
     ours, theirs = compiled.milliseconds(), eager.milliseconds()
-    print(
-        f"\nA step takes {ours:.2f} ms, against eager's {theirs:.2f} ms: {theirs / ours:.1f} times"
-    )
-    print(f"as fast. The first step, which compiles, took {compiled.seconds[0]:.1f} s.\n")
+    print(f"\nA step takes {ours:.2f} ms, against eager's {theirs:.2f} ms ({theirs / ours:.1f}x).")
+    print(f"The first step, which compiles, took {compiled.seconds[0]:.1f} s.\n")
     print("".join(alphabet[code] for code in model.continue_text(windows[0, :16].tolist(), 240)))
 
 

@@ -8,11 +8,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from tqdm import trange
 
 import autodiff
+
+try:
+    from sklearn.datasets import load_digits
+except ImportError:
+    raise SystemExit("The digits come from a package: pip install scikit-learn") from None
 
 
 class Spike(torch.autograd.Function):
@@ -57,7 +61,7 @@ class Network(nn.Module):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1500, help="default: %(default)s")
     steps = parser.parse_args().steps
     torch.manual_seed(0)
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
