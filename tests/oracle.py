@@ -51,17 +51,12 @@ def _cotangent(like, seed):
 
 
 def _copy(tensor):
-    """With the same layout and place in the tape, so that it can be written if the original can."""
-    same = (
-        tensor.detach()
-        .new_empty(0)
-        .set_(
-            tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
-    )
+    """A copy that can be written if the original can, and the leaf that gets its gradient."""
     if tensor.requires_grad and not tensor.is_leaf:
         source = tensor.detach().clone().requires_grad_()
         return source.clone(), source
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    same = tensor.detach().new_empty(0).set_(tensor.untyped_storage().clone(), *layout)
     return same.requires_grad_(tensor.requires_grad), same
 
 

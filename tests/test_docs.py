@@ -24,11 +24,20 @@ def test_code_runs(page, tmp_path, monkeypatch):
     assert "autodiff" in runpy.run_path(str(script))
 
 
-def test_links_resolve_and_the_readme_lists_every_page():
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_resolve():
     for page in PAGES:
         prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
-    assert [
-        page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
-    ] == []
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name} links to #{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme, *manual = PAGES
+    assert [page.name for page in manual if f"docs/{page.name}" not in readme.read_text()] == []

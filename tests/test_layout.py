@@ -26,16 +26,23 @@ def imported_names(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_a_package_imports_only_from_those_below_it():
-    upwards = [
+def may_import(layer, name):
+    top, _, rest = name.partition(".")
+    if top != "autodiff":
+        return top not in ("ir", "passes")  # Once installed, they have only their long names.
+    return rest.partition(".")[0] in (*LAYERS[: LAYERS.index(layer) + 1], "__version__")
+
+
+def test_a_package_imports_only_from_the_layers_before_it():
+    in_packages = [(path, parts) for path, parts in modules() if len(parts) > 2]
+    assert {parts[1] for _, parts in in_packages} == set(LAYERS)
+    wrong = [
         f"{'.'.join(parts)} imports {name}"
-        for path, parts in modules()
-        if parts[1] in LAYERS
+        for path, parts in in_packages
         for name in imported_names(path)
-        if name.split(".")[0] in ("autodiff", "ir", "passes")
-        if [*name.split("."), ""][1] not in LAYERS[: LAYERS.index(parts[1]) + 1]
+        if not may_import(parts[1], name)
     ]
-    assert upwards == []
+    assert wrong == []
 
 
 def test_the_product_borrows_no_other_compiler():

@@ -14,7 +14,7 @@ class Diagnostics:
 
     def __init__(self, name: str, strict: bool) -> None:
         self._name, self._strict = name, strict
-        self._given: set[tuple[Location | None, str]] = set()
+        self._given: set[str] = set()
 
     def runs_eagerly(self, location: Location | None, reason: str) -> None:
         outcome = "" if self._strict else ", so it runs eagerly"
@@ -28,16 +28,14 @@ class Diagnostics:
 
     def _report(self, location: Location | None, message: str) -> None:
         headline, *details = message.splitlines()
-        lines = [with_location(headline, location)]
-        if location and location.text:
-            lines.append(f"    {location.text}")
-        text = "\n".join([*lines, *(f"  {detail}" for detail in details)])
+        headline, details = with_location(headline, location), [f"  {line}" for line in details]
         if self._strict:
-            raise CompileError(text)
-        if (location, headline) not in self._given:
-            self._given.add((location, headline))
-            file, line = location or (self._name, 0)
-            warnings.warn_explicit(text, UserWarning, file, line)
+            source = [f"    {location.text}"] if location and location.text else []
+            raise CompileError("\n".join([headline, *source, *details]))
+        if headline not in self._given:
+            self._given.add(headline)
+            file, line = location or (self._name, 0)  # Python prints that line of source itself.
+            warnings.warn_explicit("\n".join([headline, *details]), UserWarning, file, line)
 
 
 def worst_of_each_line(loops: Sequence[LoopReport]) -> list[LoopReport]:

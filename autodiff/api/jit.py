@@ -33,14 +33,14 @@ def jit(
         return functools.partial(jit, strict=strict, memory_budget=memory_budget)
     if isinstance(function, (staticmethod, classmethod)):
         return type(function)(jit(function.__func__, strict=strict, memory_budget=memory_budget))
-    _check_callable("jit", function)
+    check_callable("jit", function)
     compiled = CompiledFunction(function, strict, memory_budget)
     return CompiledModule(compiled) if isinstance(function, torch.nn.Module) else compiled
 
 
 def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     """The graph of one call, before optimisation. Nothing is computed on the arguments' data."""
-    _check_callable("trace", function)
+    check_callable("trace", function)
     return capture_graph(function, args, kwargs)
 
 
@@ -52,7 +52,7 @@ def _whole_bytes(budget: Any) -> int | None:
     return int(float(budget))
 
 
-def _check_callable(caller: str, function: Any) -> None:
+def check_callable(caller: str, function: Any) -> None:
     if isinstance(function, type) and issubclass(function, torch.nn.Module):
         raise TypeError(
             f"{caller} takes a module, not its class: pass `{function.__name__}(...)`, "

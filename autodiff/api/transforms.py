@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from attrs import field, frozen
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from autodiff.api.function import CompiledMethod
-from autodiff.api.jit import jit
+from autodiff.api.jit import check_callable, jit
 from autodiff.capture.tensors import transforms
 from autodiff.capture.tensors.tracer import current_tracer
 
@@ -41,22 +41,29 @@ def value_and_grad(
     return _transform(_value_and_grad, fn, argnums, has_aux, strict)
 
 
-def _value_and_grad(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
+class _Request(NamedTuple):
+    fn: Callable[..., Any]
+    argnums: Argnums
+    has_aux: bool
+
+
+def _value_and_grad(request: _Request, /, *args: Any, **kwargs: Any) -> Any:
     if tracer := current_tracer():
-        gradient, value = transforms.grad_and_value(tracer, fn, argnums, has_aux, *args, **kwargs)
+        gradient, value = transforms.grad_and_value(tracer, *request, *args, **kwargs)
     else:
-        gradient, value = torch.func.grad_and_value(fn, argnums, has_aux)(*args, **kwargs)
+        gradient, value = torch.func.grad_and_value(*request)(*args, **kwargs)
     return value, gradient
 
 
-def _grad(fn: Any, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
-    value, gradient = _value_and_grad(fn, argnums, has_aux, *args, **kwargs)
-    return (gradient, value[1]) if has_aux else gradient
+def _grad(request: _Request, /, *args: Any, **kwargs: Any) -> Any:
+    value, gradient = _value_and_grad(request, *args, **kwargs)
+    return (gradient, value[1]) if request.has_aux else gradient
 
 
 def _transform(transform: Any, fn: Any, argnums: Argnums, has_aux: bool, strict: bool) -> Any:
     if current_tracer():
-        return functools.partial(transform, fn, argnums, has_aux)
+        return functools.partial(transform, _Request(fn, argnums, has_aux))
+    check_callable(transform.__name__.lstrip("_"), fn)
     positions = argnums if isinstance(argnums, tuple) else (argnums,)
     if not all(isinstance(position, int) for position in positions):
         raise RuntimeError(f"argnums must be an int or a tuple of ints, not {argnums!r}")
@@ -82,7 +89,8 @@ def _compiled_transform(
     transform: Any, key: _Identity, argnums: Argnums, has_aux: bool, strict: bool
 ) -> Any:
     # Capture tracks a partial's arguments, and so guards the state that the function reads.
-    bound: Any = functools.partial(transform, key.fn, argnums, has_aux)
+    bound: Any = functools.partial(transform, _Request(key.fn, argnums, has_aux))
+    bound.__wrapped__ = key.fn  # So that messages give the user's line.
     name = getattr(key.fn, "__name__", type(key.fn).__name__)
     bound.__name__ = bound.__qualname__ = f"{transform.__name__.lstrip('_')}_of_{name}"
     return jit(bound, strict=strict)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import difflib
 from argparse import ArgumentTypeError
-from importlib import metadata
 from pathlib import Path
 
+from autodiff import __version__
 from autodiff.cli import commands
 from autodiff.cli.inputs import DEFAULT_SIZE
 from autodiff.passes import stages
@@ -45,7 +45,7 @@ def option_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="autodiff", description="Read a graph as IR text, or as TorchScript prints it."
     )
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=f"autodiff {__version__}")
     choices = parser.add_subparsers(required=True, metavar="command")
 
     def command(action: commands.Command) -> argparse.ArgumentParser:
@@ -88,13 +88,6 @@ def option_parser() -> argparse.ArgumentParser:
         "-o", "--output", type=Path, help="a .svg, .png, .pdf or .dot file (default: print DOT)"
     )
     return parser
-
-
-def _version() -> str:
-    try:
-        return f"autodiff {metadata.version('autodiff-jit')}"
-    except metadata.PackageNotFoundError:
-        return "autodiff, not installed"
 
 
 def _passes_named(names: str) -> list[Pass]:
