@@ -13,7 +13,7 @@ from autodiff.ir.builder import Builder
 from autodiff.ir.errors import RunError
 from autodiff.ir.graph import Graph
 from autodiff.ir.ops.control import branch, counted_loop
-from autodiff.ir.types import CPU, FLOAT, INT, TensorType
+from autodiff.ir.types import CPU, FLOAT, TensorType
 from autodiff.kernels import support
 from autodiff.kernels.cuda import tuning
 from autodiff.passes.dce import eliminate_dead_code
@@ -165,14 +165,14 @@ def test_without_triton_gpu_tensors_are_interpreted(monkeypatch):
 
 
 def test_a_loop_that_only_reads_from_a_gpu_tensor_is_not_for_the_cpu():
-    def body(key):
+    def body(start):
         def step(t, total):
-            noise = ops.uniform(ops.fold_key(key, t), (8, 8), torch.float16, GPU)
-            return [total + ops.item(noise.mm(noise).sum([0, 1]))]
+            x = ops.full((8, 8), total, torch.float16, GPU)
+            return [ops.item(x.mm(x.sin()).sum([0, 1]))]
 
-        return counted_loop(5, [0.0], step).finals
+        return counted_loop(5, [start], step).finals
 
-    assert placed(fused(body, INT)) == [None]
+    assert placed(fused(body, FLOAT)) == [None]
 
 
 def test_a_gpu_loops_numbers_are_worked_out_and_checked_on_the_host():
