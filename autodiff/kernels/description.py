@@ -244,7 +244,20 @@ class Branch:
     otherwise: list[Any]
 
 
-Statement: TypeAlias = Nest | Product | Repeat | Branch
+@define(eq=False)
+class Bind:
+    """Runs `body` with `symbol` standing for `value`: the length of a `while` loop's tapes, say.
+
+    Any other size is known before the program starts, and is not 0. One that mentions `symbol` may
+    be. Only the CPU's back end takes this statement.
+    """
+
+    symbol: Symbol
+    value: Scalar
+    body: list[Any]
+
+
+Statement: TypeAlias = Nest | Product | Repeat | Branch | Bind
 
 
 @define(eq=False)
@@ -260,6 +273,8 @@ def bodies(statement: Any) -> list[list[Any]]:
     """The lists of statements inside this one. A back end may put steps of its own in them."""
     if isinstance(statement, Repeat):
         return [statement.prologue, statement.body]
+    if isinstance(statement, Bind):
+        return [statement.body]
     return [statement.then, statement.otherwise] if isinstance(statement, Branch) else []
 
 
@@ -270,6 +285,10 @@ def walk(statements: Iterable[Any]) -> Iterator[Any]:
             yield from walk(body)
 
 
+def bound_in(statements: Iterable[Any]) -> set[Symbol]:
+    return {statement.symbol for statement in walk(statements) if isinstance(statement, Bind)}
+
+
 def own_reads(statement: Statement) -> list[Access]:
     """What the statement reads, apart from the statements inside it."""
     if isinstance(statement, Nest):
@@ -278,6 +297,8 @@ def own_reads(statement: Statement) -> list[Access]:
         accesses = statement.left, statement.right, statement.result
         indices = index_values(access.offset for access in accesses)
         return [statement.left, statement.right, *loads_in(indices)]
+    if isinstance(statement, Bind):
+        return loads_in([statement.value])
     tests = [statement.condition, statement.trips if isinstance(statement, Repeat) else None]
     return loads_in(test for test in tests if test is not None)
 

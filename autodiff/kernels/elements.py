@@ -40,7 +40,7 @@ class Elements:
         self.sizes = sizes
         self.stored: dict[Value, Strided] = {}
         self.same: dict[Value, Value] = {}  # Across the edge of a fusion group.
-        self.numbers: dict[Value, Size] = {}  # Loop indices.
+        self.numbers: dict[Value, Size] = {}  # Loop indices, and sizes bound on the way.
         self._known: dict[tuple[Value, Index], Scalar] = {}
         self._clamped: dict[tuple[Scalar, Size], Computed] = {}
 

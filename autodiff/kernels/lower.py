@@ -11,9 +11,10 @@ from autodiff.ir import ops
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import CONSTANT, Op
-from autodiff.ir.sizes import Size
+from autodiff.ir.sizes import Size, symbols_of
 from autodiff.kernels.description import (
     Axis,
+    Bind,
     Branch,
     Buffer,
     Program,
@@ -177,6 +178,15 @@ class _Lowering(Storage):
         self.statements.append(Branch(condition, *arms))
         self.elements.stored.update((node.outputs[at], place) for at, place in places.items())
 
+    def bind_size(self, node: Node) -> None:
+        """The rest of the enclosing loop's step, or branch's arm, goes inside the statement."""
+        size = node.attributes["size"]
+        (symbol,) = symbols_of(size)
+        bind = Bind(symbol, cast(self.elements.at(node.inputs[0], ()), torch.int64), [])
+        self.statements.append(bind)
+        self.statements = bind.body
+        self.elements.numbers[node.output] = size
+
 
 def _buffers_behind(place: Strided) -> list[Buffer]:
     """The place's own, and those that its address is read from, as `table[i]` reads `i`."""
@@ -192,4 +202,5 @@ _STRUCTURE: dict[Op, Callable[[_Lowering, Node], None]] = {
     ops.fusion_group: _Lowering.fusion_group,
     ops.loop: _Lowering.loop,
     ops.if_: _Lowering.branch,
+    ops.bind_size: _Lowering.bind_size,
 }

@@ -44,7 +44,7 @@ def device_of(node: Node) -> torch.device:
 
 def has_native_form(node: Node) -> bool:
     """Whether a kernel description can hold the node and all that is inside it."""
-    if node.op is CONSTANT or is_free(node):
+    if node.op in (CONSTANT, ops.bind_size) or is_free(node):
         return has_kernel_types(node)
     if node.op is ops.item:  # Of a tensor that is not on the CPU.
         return has_kernel_types(node) and uses_triton(node.inputs[0].device)
@@ -60,7 +60,8 @@ def has_native_form(node: Node) -> bool:
 
 def native_device(node: Node) -> torch.device | None:
     """The device whose generated code can run the node, if there is one."""
-    if not has_native_form(node):
+    # A call allocates its outputs first, so no size that it binds may outlive it.
+    if node.op is ops.bind_size or not has_native_form(node):
         return None
     device = device_of(node)
     if uses_triton(device):
@@ -110,6 +111,8 @@ def _suits_triton(node: Node, device: torch.device) -> bool:
     if not reads_device(node, device) and _would_wait(node, device):
         return False
     for inner in nodes_within(node):
+        if inner.op is ops.bind_size:
+            return False  # The host sizes every launch.
         if adds_at_indices(inner) and inner.output.dtype not in _ATOMIC_DTYPES:
             return False
         if not inner.blocks and device_of(inner) not in (device, CPU):

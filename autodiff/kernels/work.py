@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import product
-from autodiff.kernels.description import Branch, Nest, Product, Statement, bodies, in_order
+from autodiff.kernels.description import Nest, Product, Repeat, Statement, bodies, in_order
 
 _LANES = 16
 _PER_CYCLE = 2  # Vector instructions.
@@ -33,7 +33,7 @@ def work(statement: Statement) -> int:
         multiply_adds = batch * (rows + _PACKING_ROWS) * max(columns, _LANES) * inner
         return multiply_adds // (_LANES * _PER_CYCLE)
     inside = [sum(map(work, body)) for body in bodies(statement)]
-    if isinstance(statement, Branch):
+    if not isinstance(statement, Repeat):
         return max(inside)
     prologue, step = inside
     trips = estimate(statement.index.extent)

@@ -7,6 +7,7 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,8 +15,8 @@ from autodiff.ir.types import CPU
 
 _POOLED_BYTES = 128 << 10  # From here up, the C allocator returns memory to the system.
 _POOL_LIMIT = 1 << 30
-_IDLE_LIMIT = 256 << 20
-_MODEL_BYTES = 16 << 10
+_IDLE_LIMIT = 256 << 20  # Of the blocks that are kept while one of another size is wanted.
+_MODEL_BYTES = 16 << 10  # The largest tensor that is kept only to make others like it.
 _ALIGNMENT = 64
 
 
@@ -33,6 +34,8 @@ class _Block:
 
 
 class _Pool:
+    """Storages for large outputs, which come back by themselves when their tensors die."""
+
     def __init__(self) -> None:
         self._blocks: dict[int, list[_Block]] = {}  # By size; the size used longest ago is first.
         self._total = 0
@@ -114,8 +117,16 @@ idle_arenas: list[Arena] = []
 KEPT_ARENA_BYTES = 512 << 20
 
 
+class Life(NamedTuple):
+    """A temporary's bytes, and the first and last steps that use it."""
+
+    size: int
+    first: int
+    last: int
+
+
 def lay_out(lives: Sequence[tuple[int, int, int]], start: int) -> tuple[list[int], int]:
-    """Offsets for buffers given as (bytes, first step, last step), and the end of the highest.
+    """Offsets for buffers with these `Life`s, and the end of the highest.
 
     Buffers whose lives don't overlap share memory.
     """

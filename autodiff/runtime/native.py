@@ -9,23 +9,21 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from autodiff.ir.errors import RunError
 from autodiff.ir.graph import Graph
-from autodiff.ir.sizes import Symbol, substitute
 from autodiff.ir.types import ScalarType, TensorType
-from autodiff.kernels.cpu import slots
 from autodiff.kernels.cpu import target as targets
-from autodiff.kernels.cpu.emit_program import EMPTY, ENTRY, NUMBER, TENSOR, EmittedProgram
+from autodiff.kernels.cpu.emit_program import ENTRY, EmittedProgram
 from autodiff.kernels.cpu.linker import Loaded
 from autodiff.kernels.cpu.outline import outline
 from autodiff.kernels.cpu.threads import THREAD_COUNT
-from autodiff.kernels.description import Axis, Buffer, Program
+from autodiff.kernels.description import Program
 from autodiff.runtime import buffers
 from autodiff.runtime.layouts import Order
+from autodiff.runtime.native_plan import Plan, Variant, first_plan, next_plan
 from autodiff.runtime.variants import MOST_PLANS, Variants
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
@@ -33,12 +31,6 @@ _NUMBER_FORMATS = {torch.int64: "q", torch.float64: "d", torch.bool: "?7x"}
 
 # A forked child would wait for ever on the parent's OpenMP threads.
 os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
-
-
-class Variant(NamedTuple):
-    program: EmittedProgram
-    code: Loaded
-    entry: Any
 
 
 class NativeFunction:
@@ -56,7 +48,7 @@ class NativeFunction:
         self._variants = Variants(graph, orders, self._compile)
         has_halves = any(kind.dtype == torch.float16 for kind in self._variants.types)
         self._can_compile = targets.current().converts_halves or not has_halves
-        self._plans: dict[Any, tuple[Any, ...] | None] = {}
+        self._plans: dict[Any, Plan] = {}
         self.run = self._write_launcher()
 
     def _write_launcher(self) -> Callable[..., Sequence[Any]]:
@@ -85,7 +77,7 @@ def run({arguments}symbols=None):
     plan = plans.get(key) or prepare(key, ({arguments}), symbols)
     if plan is None:
         return fallback({arguments}symbols=symbols)
-    entry, table, size, variant, {"".join(f"make_{name}, " for name in outputs)} = plan
+    entry, table, size, [{", ".join(f"make_{name}" for name in outputs)}], _ = plan
     {"; ".join(f"{name} = make_{name}()" for name in outputs) or "pass"}
     try:
         addresses = pack({", ".join(passed)})
@@ -104,8 +96,7 @@ def run({arguments}symbols=None):
     else:
         status = entry(addresses, table, arena.address)
     if status:
-        report(status, arena, variant)
-        return fallback({arguments}symbols=symbols)
+        return recover(key, plan, status, arena)({arguments}symbols=symbols)
     if size <= {buffers.KEPT_ARENA_BYTES}:
         arenas.append(arena)
     return [{", ".join(returned)}]
@@ -126,27 +117,35 @@ def run({arguments}symbols=None):
             "Arena": buffers.Arena,
             "profiler": torch.autograd.profiler,
             "label": f"autodiff::{self._name}",
-            "report": _report,
+            "recover": self._recover,
         }
         exec(compile(source, f"<launcher of {self._name}>", "exec"), scope)
         return scope["run"]  # type: ignore[return-value]
 
-    def _prepare(self, key: Any, inputs: tuple[Any, ...], symbols: Any) -> tuple[Any, ...] | None:
+    def _prepare(self, key: Any, inputs: tuple[Any, ...], symbols: Any) -> Plan | None:
         items = [*inputs, *self._variants.constants]
         chosen = self._choose(items, symbols) if self._can_compile else None
         if chosen is None:
             return None
         variant, values, layouts = chosen
-        roles = [
-            NUMBER if not isinstance(item, torch.Tensor) else TENSOR if item.numel() else EMPTY
-            for item in items
-        ]
-        table, size = _table(variant.program, roles, {**values, THREAD_COUNT: key[0]})
-        if len(self._plans) >= MOST_PLANS:
-            self._plans.clear()
-        makers = [buffers.allocator(*layout) for layout in layouts]
-        plan = self._plans[key] = variant.entry, table, size, variant, *makers
+        given = {**values, THREAD_COUNT: key[0]}
+        plan = first_plan(variant, items, given, layouts, self._variants.open_sizes)
+        if plan is not None:
+            if len(self._plans) >= MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
         return plan
+
+    def _recover(
+        self, key: Any, plan: Plan, status: int, arena: buffers.Arena
+    ) -> Callable[..., Sequence[Any]]:
+        """What to call after the code has stopped. It wrote to no input, so it can start again."""
+        roomier = next_plan(plan, status, arena)
+        if roomier is None:
+            return self._fallback
+        buffers.idle_arenas.append(buffers.Arena(roomier.arena_bytes))  # It may be too large.
+        self._plans[key] = roomier
+        return self.run
 
     def _choose(self, items: list[Any], symbols: Any) -> Any:
         try:
@@ -167,36 +166,3 @@ def run({arguments}symbols=None):
             print(f"; {self._name}\n{summary}\n{program.module}\n", file=sys.stderr)
         code = Loaded(program.module, ENTRY, target)
         return Variant(program, code, _ENTRY_TYPE(code.address))
-
-
-def _table(
-    program: EmittedProgram, roles: list[int], symbols: dict[Symbol, Any]
-) -> tuple[bytes, int]:
-    """The slots' first values, and the size of the arena."""
-    count = program.slot_count
-    values, relative = [0] * count, [0] * count
-    lives: list[Any] = [
-        (substitute(size, symbols), first, last) for size, first, last in program.lives.values()
-    ]
-    offsets, size = buffers.lay_out(lives, 8 * count)
-    for buffer, offset in zip(program.lives, offsets, strict=True):
-        values[program.slot_of[buffer]], relative[program.slot_of[buffer]] = offset, 1
-    for buffer, role in zip(program.passed, roles, strict=False):
-        values[program.slot_of[buffer]] = role
-    for item, slot in program.slot_of.items():
-        if isinstance(item, str):
-            values[slot] = slot
-        elif not isinstance(item, (Buffer, Axis)):
-            values[slot] = symbols[item]
-    return struct.pack(f"={2 * count}q", *values, *relative), size
-
-
-def _report(status: int, arena: buffers.Arena, variant: Variant) -> None:
-    """Raise what stopped the call. It returns if only the interpreter can run these inputs."""
-    cells = (ctypes.c_void_p * slots.RESERVED_SLOTS).from_address(arena.address)
-    exception = [ctypes.c_void_p(cells[at]) for at in slots.EXCEPTION]
-    if exception[0]:
-        ctypes.pythonapi.PyErr_Restore(*exception)
-    for item, slot in variant.program.slot_of.items():
-        if slot == status:
-            raise RunError(item)

@@ -8,9 +8,10 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from autodiff.ir.estimates import expecting
-from autodiff.ir.graph import Graph, Value
-from autodiff.ir.sizes import Size, Symbol
-from autodiff.ir.symbols import bound_by, symbols_used
+from autodiff.ir.graph import Block, Graph, Value
+from autodiff.ir.ops.registry import CONSTANT
+from autodiff.ir.sizes import Size, Symbol, product, symbols_of
+from autodiff.ir.symbols import bound_by, own_symbols, symbols_defined
 from autodiff.ir.types import TensorType
 from autodiff.kernels.description import Program
 from autodiff.kernels.lower import lower, tensor_constants
@@ -30,7 +31,10 @@ Compiled = TypeVar("Compiled")
 
 
 class Variants(Generic[Compiled]):
-    """`inputs` are the graph's, then its tensor `constants`. The caller gives `outer_symbols`."""
+    """`inputs` are the graph's, then its tensor `constants`. The caller gives `outer_symbols`.
+
+    `open_sizes` are the tensors' sizes that only the run itself settles.
+    """
 
     def __init__(
         self, graph: Graph, orders: Sequence[Order], build: Callable[[Program], Compiled]
@@ -43,10 +47,18 @@ class Variants(Generic[Compiled]):
             dense_strides(value.sizes, order)
             for value, order in zip(graph.outputs, orders, strict=True)
         ]
-        used = set().union(*(symbols_used(node) for node in (*graph.nodes, graph.block.end)))
-        self.outer_symbols = sorted(used - set(bound_by(graph.inputs)), key=lambda s: s.order)
+        known = _free_symbols(graph.block).union(bound_by(graph.inputs))
+        self.outer_symbols = sorted(known - set(bound_by(graph.inputs)), key=lambda s: s.order)
         made = (v for node in graph.nodes for inner in nodes_within(node) for v in inner.outputs)
         self.types = {v.type for v in (*self.inputs, *made) if isinstance(v.type, TensorType)}
+        sizes = {size for kind in self.types for size in kind.sizes if not isinstance(size, int)}
+        self.open_sizes = {size for size in sizes if not symbols_of(size) <= known}
+        self._settled_sizes = sizes - self.open_sizes
+        self._element_counts = {
+            product(size for size in kind.sizes if size not in self.open_sizes)
+            for kind in self.types
+            if not self._settled_sizes.isdisjoint(kind.sizes)
+        }
         self._compiled: dict[Any, tuple[Compiled, Strides]] = {}
         self._layouts: set[Any] = set()
 
@@ -57,18 +69,12 @@ class Variants(Generic[Compiled]):
         frame = Frame([], {symbol: symbols[symbol] for symbol in self.outer_symbols})
         frame.bind(self.inputs, items, set())
         # The code's safety rests on its inputs being all that it takes them to be.
-        for value, item in zip(self.inputs, items, strict=True):
-            if not isinstance(value.type, TensorType):
-                if isinstance(item, torch.Tensor):
-                    return None
-            elif item.shape != tuple(map(frame.size, value.sizes)) or item.dtype != value.dtype:
-                return None
-            elif not is_readable(value, item):
-                return None
-        varying = [kind for kind in self.types if not isinstance(kind.numel, int)]
-        if any(frame.size(size) <= 0 for kind in varying for size in kind.sizes):
+        pairs = zip(self.inputs, items, strict=True)
+        if not all(_is_as_declared(value, item, frame, is_readable) for value, item in pairs):
             return None
-        largest = max((frame.size(kind.numel) for kind in varying), default=0)
+        if any(frame.size(size) <= 0 for size in self._settled_sizes):
+            return None
+        largest = max(map(frame.size, self._element_counts), default=0)
         scale = max(largest.bit_length() - _SMALL_BITS + _SCALE_BITS - 1, 0) // _SCALE_BITS
         compiled, strides = self._variant(self._patterns(items), scale, frame.symbols)
         for declared, item in zip(strides, items, strict=True):
@@ -82,6 +88,7 @@ class Variants(Generic[Compiled]):
         return compiled, frame.symbols, layouts
 
     def _patterns(self, items: Sequence[Any]) -> Any:
+        """The strides to specialise for; None for one that is passed at run time."""
         patterns = tuple(
             stride_pattern(value.sizes, item.shape, item.stride()) if value.rank else ()
             for value, item in zip(self.inputs, items, strict=True)
@@ -103,3 +110,24 @@ class Variants(Generic[Compiled]):
                 program = lower(self._graph, strides, self._output_strides)
                 self._compiled[patterns, scale] = self._build(program), strides
         return self._compiled[patterns, scale]
+
+
+def _is_as_declared(
+    value: Value, item: Any, frame: Frame, is_readable: Callable[[Value, Any], bool]
+) -> bool:
+    if not isinstance(value.type, TensorType):
+        return not isinstance(item, torch.Tensor)
+    same = item.shape == tuple(map(frame.size, value.sizes)) and item.dtype == value.dtype
+    return same and is_readable(value, item)
+
+
+def _free_symbols(block: Block) -> set[Symbol]:
+    """Those that the block needs before any of its own nodes has bound them."""
+    needed = own_symbols(block.end)
+    for node in reversed(block.nodes):
+        if node.op is CONSTANT:  # It counts where it is used.
+            continue
+        inner = node.blocks if node.subgraph is None else [node.subgraph.block]
+        needed.update(own_symbols(node), *map(_free_symbols, inner))
+        needed -= symbols_defined(node)
+    return needed

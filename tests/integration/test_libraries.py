@@ -26,8 +26,7 @@ def test_a_training_step_is_eagers(name):
         assert_same(ours, eager)
     loops = compiled.explain(*args).loops
     assert loops and all(loop.rolled for loop in loops)
-    # torchdiffeq has a `while` inside its loop over steps, which the interpreter must then drive.
-    assert all(loop.native for loop in loops) == (name != "torchdiffeq")
+    assert all(loop.native for loop in loops)
 
 
 def test_einops_inside_a_loop():

@@ -22,14 +22,6 @@ WHOLE = [0, 1, -1, 2, -2, 7, -9, 100, 127]
 EXACT = "add sub mul maximum minimum eq ne lt le gt ge".split()
 
 
-@pytest.fixture(params=[1, 3], ids="{} threads".format)
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
 def pairs(numbers, dtype):
     x, y = torch.tensor(list(itertools.product(numbers, repeat=2))).unbind(1)
     return x.to(dtype), y.to(dtype)

@@ -12,7 +12,7 @@ from autodiff.kernels.cpu.target import Target
 from autodiff.kernels.cpu.tasks import PlannedRepeat
 from autodiff.kernels.description import Axis, Branch
 
-EXIT = "failed"
+EXIT = "exit"
 """The label of a function's end, which a failure jumps to."""
 _WORK_BETWEEN_POLLS = 1 << 25
 _WORK_OF_EMPTY_STEP = 8

@@ -3,6 +3,9 @@
 `addresses` holds the inputs and the outputs: a pointer for each tensor, a value for each number.
 `table` holds the first values of the slots, which the function copies to the arena's start. The
 temporaries lie after them, at offsets in the table, so one function serves all sizes.
+
+The function allocates nothing. For a size that it binds as it runs, the table gives a *capacity*,
+up to which the temporaries have room; at a larger value it stops, to be run again with more.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from autodiff.ir.sizes import Size, Symbol
+from autodiff.kernels.bounds import least_value
 from autodiff.kernels.cpu import slots, threads
 from autodiff.kernels.cpu.assembly import I64, PTR, VOID, Module, Reg, Variable
 from autodiff.kernels.cpu.emit_flow import EXIT, Flow
@@ -21,7 +25,7 @@ from autodiff.kernels.cpu.schedule import WORK_PER_THREAD, schedule
 from autodiff.kernels.cpu.target import Target
 from autodiff.kernels.cpu.tasks import Task
 from autodiff.kernels.cpu.threads import THREAD_COUNT
-from autodiff.kernels.description import Axis, Buffer, Footprint, Program, own_reads, walk
+from autodiff.kernels.description import Axis, Bind, Buffer, Footprint, Program, own_reads, walk
 
 ENTRY = "entry"
 EMPTY, TENSOR, NUMBER = range(3)  # What the table holds for an input or an output.
@@ -38,7 +42,8 @@ class Life(NamedTuple):
 
 class EmittedProgram(Flow):
     """`slot_of` numbers the buffers, symbols and failure messages. `passed` are the inputs and the
-    outputs, and `lives` has the other buffers."""
+    outputs, and `lives` has the other buffers. `capacities` has a symbol for the capacity of each
+    symbol that the function binds."""
 
     def __init__(self, program: Program, target: Target, cores: int) -> None:
         self.module = Module(target.features)
@@ -46,6 +51,7 @@ class EmittedProgram(Flow):
         self.slot_of: dict[Any, int] = {THREAD_COUNT: slots.THREADS}
         self.slot_count = slots.RESERVED_SLOTS
         self.lives: dict[Buffer, Life] = {}
+        self.capacities: dict[Symbol, Symbol] = {}
         self.passed = [*program.inputs, *program.outputs]
         self._users = Counter(buffer for step in walk(self.steps) for buffer in _buffers_of(step))
         self._passed = set(self.passed)
@@ -105,8 +111,24 @@ class EmittedProgram(Flow):
         for step in body:
             if isinstance(step, Task):
                 self._call(step)
+            elif isinstance(step, Bind):
+                self._bind(step)
             else:
                 self.control(step)
+
+    def _bind(self, bind: Bind) -> None:
+        code, symbol, slot = self.code, bind.symbol, self.slot(bind.symbol)
+        # After a failure the value may be anything.
+        self.leave_if(slots.read_slot(self.slots, slots.STATUS).ne(0), EXIT)
+        outer, value = self.symbol(symbol), Evaluator(self).evaluate(bind.value)
+        slots.write_slot(self.slots, slot, value)
+        capacity = self.symbol(self.capacities.setdefault(symbol, Symbol("capacity")))
+        unfit = (value < least_value(symbol)) | (value > capacity)
+        with code.when(unfit, rarely=True):
+            slots.write_slot(self.slots, slots.STATUS, value.like(slot))
+        self.leave_if(unfit, EXIT)
+        self.statements(bind.body)
+        slots.write_slot(self.slots, slot, outer)
 
     def _call(self, task: Task) -> None:
         function, used = self._define(task)

@@ -109,9 +109,10 @@ def _write_multiply(
                     *(at(result, first * pitch + n), pitch, k),
                 )
 
-        passes = (depth + (_DEPTH - 1)) / _DEPTH
-        step = (depth + passes - 1) / passes
-        with code.loop(0, depth, step) as k:
+        reach = depth.intrinsic("smax", 1)  # With no depth, one empty pass writes the zeros.
+        passes = (reach + (_DEPTH - 1)) / _DEPTH
+        step = (reach + passes - 1) / passes
+        with code.loop(0, reach, step) as k:
             deep = (depth - k).intrinsic("smin", step)
             if copy_left:
                 block = code.allocate(f"[{_DEPTH * _LEFT_ROWS} x {element}]")

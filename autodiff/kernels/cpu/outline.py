@@ -10,6 +10,7 @@ from autodiff.kernels.cpu.packing import Pack, PlannedProduct
 from autodiff.kernels.cpu.tasks import WHOLE_SHARE, Task
 from autodiff.kernels.description import (
     Access,
+    Bind,
     Buffer,
     Program,
     Repeat,
@@ -40,9 +41,11 @@ def _lines(steps: list[Any], names: dict[Buffer, str], task: Task) -> Iterator[s
             yield "task" if step.rows is None else f"task over {step.rows} rows, {tile}"
             yield from (f"  {line}" for line in _lines(step.body, names, step))
         elif bodies(step):
-            heads = "if", "else"
+            heads: tuple[str, ...] = "if", "else"
             if isinstance(step, Repeat):
                 heads = "before the loop", f"loop of at most {step.index.extent} steps"
+            elif isinstance(step, Bind):
+                heads = (f"with {step.symbol} from {listed(own_reads(step))}",)
             for head, body in zip(heads, bodies(step), strict=True):
                 yield from [head] * bool(body)
                 yield from (f"  {line}" for line in _lines(body, names, task))

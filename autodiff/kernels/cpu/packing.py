@@ -5,13 +5,14 @@ from __future__ import annotations
 from attrs import define, field
 
 from autodiff.ir.estimates import estimate
-from autodiff.ir.sizes import Size, split_linear, substitute
+from autodiff.ir.sizes import Size, Symbol, split_linear, substitute, symbols_of
 from autodiff.kernels.cpu.arithmetic import stored_kind
 from autodiff.kernels.cpu.matmul import Microkernel, Source, choose_microkernel
 from autodiff.kernels.cpu.target import Target
 from autodiff.kernels.description import (
     Access,
     Axis,
+    Bind,
     Branch,
     Buffer,
     Footprint,
@@ -69,7 +70,10 @@ def _plan(
     for statement in statements:
         if isinstance(statement, Repeat):
             _plan(statement.body, target, {}, in_loop=True)
-            planned += _take_invariant_packs(statement)
+            planned += _take_invariant_packs(statement, statement.index)
+        elif isinstance(statement, Bind):
+            _plan(statement.body, target, {}, in_loop)
+            planned += _take_invariant_packs(statement, statement.symbol)
         elif isinstance(statement, Branch):
             _plan(statement.then, target, {}, in_loop)
             _plan(statement.otherwise, target, {}, in_loop)
@@ -149,15 +153,15 @@ def _pack(product: Product, kernel: Microkernel) -> Pack:
     return Pack((product.column, product.inner), [store], kernel=kernel, source=_layout(product))
 
 
-def _take_invariant_packs(loop: Repeat) -> list[Statement]:
+def _take_invariant_packs(scope: Repeat | Bind, varying: Symbol) -> list[Statement]:
     """A weight is packed once for all steps."""
-    written = Footprint.of(loop).writes
+    written = Footprint.of(scope).writes
     invariant: list[Statement] = [
         statement
-        for statement in loop.body
+        for statement in scope.body
         if isinstance(statement, Pack)
-        and loop.index not in statement.stores[0].value.symbols
+        and varying not in statement.stores[0].value.symbols | symbols_of(statement.panels.length)
         and written.isdisjoint(Footprint.of(statement).reads)
     ]
-    loop.body[:] = [statement for statement in loop.body if statement not in invariant]
+    scope.body[:] = [statement for statement in scope.body if statement not in invariant]
     return invariant

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from autodiff.ir.estimates import estimate
-from autodiff.ir.sizes import product
+from autodiff.ir.sizes import product, symbols_of
 from autodiff.kernels.cpu.packing import Pack, PlannedProduct, plan_products
 from autodiff.kernels.cpu.target import Target
 from autodiff.kernels.cpu.tasks import Task, panel_width, serial_task, tiled_tasks, with_bodies
@@ -18,6 +18,7 @@ from autodiff.kernels.description import (
     Repeat,
     Statement,
     bodies,
+    bound_in,
     free_symbols,
     own_reads,
     own_writes,
@@ -38,7 +39,7 @@ _LONG_RUN = 32  # Adjacent elements that make a tile across the outermost axis w
 
 
 def schedule(program: Program, target: Target, threads: int) -> list[Any]:
-    """Tasks, and the loops and branches whose bodies hold several."""
+    """Tasks, and the loops and branches whose bodies hold several, or bind a size."""
     plan_products(program.body, target)
     return _Scheduler(program, target, threads).steps(program.body)
 
@@ -49,6 +50,7 @@ class _Scheduler:
     def __init__(self, program: Program, target: Target, threads: int) -> None:
         self.target, self.threads = target, threads
         self.outputs = set(program.outputs)
+        self.may_be_zero = bound_in(program.body)
         self.footprints = {s: Footprint.of(s) for s in walk(program.body)}
         self.users: dict[Buffer, set[Statement]] = {}
         for statement in walk(program.body):
@@ -61,7 +63,9 @@ class _Scheduler:
         while pending:
             first = pending.pop()
             heavy = work(first) >= WORK_PER_THREAD
-            if heavy and (split := self.split(first)):
+            if bound_in([first]):  # Only the calling thread may change a slot.
+                steps.append(with_bodies(first, self.steps))
+            elif heavy and (split := self.split(first)):
                 early, members, split = self.grow(first, split, pending)
                 steps += [*self.steps(early), *self.tiled(members, split)]
             elif heavy and any(_has_heavy_leaf(body) for body in bodies(first)):
@@ -87,6 +91,8 @@ class _Scheduler:
             # Every thread writes a repeated statement's results: fine only if none reads them.
             if any(b in read and not self.is_local(b, split) for b in split.repeated):
                 continue
+            if not self.may_be_zero.isdisjoint(symbols_of(split.rows)):
+                continue  # With no rows there is no tile to run the repeated statements.
             if any(panel_width(s, axis) > 1 for s, axis in split.axes.items()):
                 continue
             if estimate(split.rows) >= (_TWO_VECTORS if _rows_are_lanes(split) else 2):
@@ -136,6 +142,8 @@ class _Scheduler:
         inside, behind = Footprint.of(first), Footprint(set(), set())
         packed = 0
         while pending and len(skipped) < _LOOK_AHEAD and len(members) < _MOST_STATEMENTS:
+            if bound_in(pending[-1:]):
+                break  # It trusts every check before it to have run.
             statement = pending.pop()
             footprint = self.footprints[statement]
             can_join = not footprint.conflicts(behind)

@@ -1,7 +1,8 @@
 """A call's *slots*: 64-bit cells at the start of its arena, which all its tasks share.
 
 After the reserved ones come the inputs and the outputs, then whatever the code asks for: the
-address of a temporary, the value of a symbol, or a failure message, whose slot is its status.
+address of a temporary, the value of a symbol, or a failure message. A call that stops returns the
+number of its message's slot, or that of a symbol whose value it has no room for.
 """
 
 from __future__ import annotations

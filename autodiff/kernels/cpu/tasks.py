@@ -16,6 +16,7 @@ from autodiff.kernels.cpu.packing import Pack, PlannedProduct
 from autodiff.kernels.cpu.target import Target
 from autodiff.kernels.description import (
     Axis,
+    Bind,
     Branch,
     Buffer,
     Nest,
@@ -55,7 +56,9 @@ class PlannedRepeat(Repeat):
 
 
 def with_bodies(statement: Any, change: Callable[[list[Any]], list[Any]]) -> Any:
-    """A copy of a loop or a branch, with `change` applied to each list of statements."""
+    """A copy of the statement, with `change` applied to each list of statements inside it."""
+    if isinstance(statement, Bind):
+        return evolve(statement, body=change(statement.body))
     first, second = map(change, bodies(statement))
     if isinstance(statement, Branch):
         return evolve(statement, then=first, otherwise=second)
