@@ -13,7 +13,6 @@ import torch
 
 from autodiff.capture.control import segments
 from autodiff.capture.control.either import Either
-from autodiff.capture.control.lineage import rows_of
 from autodiff.capture.control.segments import Segment
 from autodiff.capture.control.templates import Fixed, build_nodes
 from autodiff.capture.objects import places, text
@@ -24,6 +23,7 @@ from autodiff.capture.objects.outside import Written
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import FIXED, Form, assemble, is_atom, is_same, take_apart
 from autodiff.capture.objects.text import Text
+from autodiff.capture.tensors.exits import Items
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.proxy import Proxy
@@ -126,7 +126,7 @@ class Ending:
         return code
 
     def _build(self, item: Any) -> str:
-        if isinstance(item, (torch.Tensor, Number)):
+        if isinstance(item, (torch.Tensor, Number, Items)):
             self.leaves.append(item)
             leaf = f"leaf{len(self.leaves) - 1}"
             if isinstance(item, Proxy):
@@ -198,28 +198,26 @@ class Ending:
         return is_tuple or is_atom(item) or _is_permanent(item)
 
     def _run(self, segment: Segment) -> str:
-        template, stacks = segment.template, self._listed(segment.stacks)
+        template = segment.template
         feeds = any(map(self._capture.lineage.feeds, segment.stacks))
         if template is None:
             if segment.is_unbound:
                 return f"*{self._code(segment.stacks[0])}.unbind({segment.dim})"
-            return f"*{self._constant(rows_of)}({stacks}{segment.dim}, {feeds})"
+            return f"*{self._code(Items(segment.stacks[0], segment.dim, feeds))}"
         if not all(
             self._is_constant(node.item) for node in template.nodes if isinstance(node, Fixed)
         ):
             return f"*{self._code(segments.expand(self._capture, [segment]))}"
-        tensors = [isinstance(slot.type, TensorType) for slot in template.slots]
-        unstack = functools.partial(_unstack, template.nodes, template.roots[0], tensors, feeds)
-        return f"*{self._constant(unstack)}({stacks})"
+        are_tensors = [isinstance(slot.type, TensorType) for slot in template.slots] or [False]
+        columns = [
+            self._code(Items(stack, 0, feeds)) if is_tensor else f"{self._code(stack)}.tolist()"
+            for stack, is_tensor in zip(segment.stacks, are_tensors, strict=True)
+        ]
+        unstack = functools.partial(_unstack, template.nodes, template.roots[0])
+        return f"*{self._constant(unstack)}({', '.join(columns)})"
 
 
-def _unstack(
-    nodes: Any, root: int, are_tensors: list[bool], feeds: bool, *stacks: torch.Tensor
-) -> list[Any]:
-    columns = [
-        rows_of(stack, 0, feeds) if is_tensor else stack.tolist()
-        for stack, is_tensor in zip(stacks, are_tensors or [False], strict=True)
-    ]
+def _unstack(nodes: Any, root: int, *columns: list[Any]) -> list[Any]:
     return [
         build_nodes(nodes, leaves, _assemble_plainly)[root] for leaves in zip(*columns, strict=True)
     ]

@@ -135,11 +135,11 @@ class AutogradNode:
                 values[slot] = values[slot].detach()
         return tuple(values)
 
-    @collector_paused()
     def variant(self, missing: tuple[bool, ...], wanted: tuple[int, ...] | None = None) -> Variant:
         key = missing if wanted is None else (missing, wanted)
         if key not in self.variants:
-            self.variants[key] = Variant(self, missing, wanted)
+            with collector_paused():
+                self.variants[key] = Variant(self, missing, wanted)
         return self.variants[key]
 
 

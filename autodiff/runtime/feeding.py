@@ -6,56 +6,95 @@ such a gradient would get too little, so they get an error.
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 Hook = Callable[[Tensor | None], Tensor | None]
+Reference = Callable[[], Tensor | None]
 _ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 
 
-def _refusal(name: str, request: str) -> RuntimeError:
-    return RuntimeError(
-        f"an output of the compiled function {name} {request}, but another output is computed "
-        "from it, and that share of its gradient never leaves the compiled backward. Compute the "
-        "later output outside the compiled function."
+class Refusal(NamedTuple):
+    """What to tell whoever asks for the gradient of such a tensor."""
+
+    tensor: str
+    advice: str
+
+    def if_watched(self, hooks: Any, tensor: Tensor | None) -> None:
+        """`tensor` is None once the caller has dropped it. Its hooks live on."""
+        if hooks or (tensor is not None and tensor.retains_grad):
+            raise self._error("has a hook or retains its gradient")
+
+    def if_asked_for(self, references: Iterable[Reference]) -> None:
+        if asked := _inputs_of_grad_calls():
+            if not set(map(id, asked)).isdisjoint(id(reference()) for reference in references):
+                raise self._error("is among the inputs of torch.autograd.grad")
+
+    def _error(self, request: str) -> RuntimeError:
+        return RuntimeError(
+            f"{self.tensor} {request}, but another output is computed from it, and that share of "
+            f"its gradient never leaves the compiled backward. {self.advice}"
+        )
+
+
+@functools.cache
+def _for_output_of(name: str) -> Refusal:
+    return Refusal(
+        f"an output of the compiled function {name}",
+        "Compute the later output outside the compiled function.",
     )
 
 
-def reference_to(output: Tensor | None) -> Callable[[], Tensor | None]:
+def _inputs_of_grad_calls() -> Sequence[Any]:
+    """The engine tells no node what `autograd.grad` asked for, so this reads it off the call.
+
+    On CUDA the engine runs nodes in a thread of its own, while the caller's waits in that call.
+    """
+    if (call := _engine_call_round(sys._getframe())) is not None:
+        return call.f_locals["args"][3]
+    calls = filter(None, map(_engine_call_round, sys._current_frames().values()))
+    return [x for call in calls for x in call.f_locals["args"][3]]
+
+
+def _engine_call_round(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and frame.f_code is not _ENGINE_CALL:
+        frame = frame.f_back
+    return frame
+
+
+def reference_to(output: Tensor | None) -> Reference:
     """An output of `df` is None where its gradient turned out undefined."""
     return weakref.ref(output) if output is not None else lambda: None
 
 
 def refuse_hooks(ctx: Any, missing: tuple[bool, ...]) -> None:
     for at, reference in ctx.feeding:
-        output = reference()
-        if ctx.hooks.get(at) or (output is not None and output.retains_grad):
-            if missing.count(False) > (not missing[at]):
-                raise _refusal(ctx.node.name, "has a hook or retains its gradient")
+        hooks, output = ctx.hooks.get(at), reference()
+        if (hooks or output is not None) and missing.count(False) > (not missing[at]):
+            _for_output_of(ctx.node.name).if_watched(hooks, output)
 
 
 def refuse_as_grad_inputs(
     name: str, feeding: Tensor | None, later: Sequence[Tensor | None]
 ) -> None:
-    """The engine tells no node what `autograd.grad` asked for, so a hook reads it off the call."""
+    """`autograd.grad` would stop short of the node, so hooks on later outputs look out for it."""
     reference = reference_to(feeding)
 
     def check(grad: Tensor | None) -> None:
-        if grad is not None and (output := reference()) is not None:
-            caller = sys._getframe().f_back
-            if caller is not None and caller.f_code is _ENGINE_CALL:
-                if id(output) in map(id, caller.f_locals["args"][3]):
-                    raise _refusal(name, "is among the inputs of torch.autograd.grad")
+        if grad is not None and reference() is not None:
+            _for_output_of(name).if_asked_for([reference])
 
     for output in later:
         if output is not None and output.grad_fn is not None:
-            _attach(output.grad_fn, output, check)
+            attach(output.grad_fn, output, check)
 
 
 def register_hooks(ctx: Any, output: Tensor) -> None:
@@ -68,10 +107,11 @@ def register_hooks(ctx: Any, output: Tensor) -> None:
             grad = grad if (changed := hook(grad)) is None else changed
         return grad
 
-    _attach(ctx, output, call_hooks)
+    attach(ctx, output, call_hooks)
 
 
-def _attach(ctx: Any, output: Any, hook: Hook) -> None:
+def attach(ctx: Any, output: Any, hook: Hook) -> None:
+    """Hook one output of a node, apart from the hooks that the user gives it."""
     own, output._backward_hooks = output._backward_hooks, OrderedDict({0: hook})
     torch._C._FunctionBase._register_hook_dict(ctx, output)  # type: ignore[attr-defined]
     output._backward_hooks = own

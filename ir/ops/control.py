@@ -126,6 +126,9 @@ class Loop:
         self.node.outputs.insert(at, Value(parameter.type, self.node))
         return at
 
+    def set_initial(self, at: int, value: Value) -> None:
+        self.node.set_input(at + 2, value)
+
     def set_updated(self, at: int, value: Value) -> None:
         self.body.end.set_input(at + 1, value)
 

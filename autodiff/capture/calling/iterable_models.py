@@ -123,7 +123,7 @@ def _sum(capture: Capture, iterable: Any, start: Any = 0) -> Any:
         if isinstance(item, Segment) and _adds_up(item):
             if not capture.guess(item.count(capture) > 0, True, "a list that is summed is empty"):
                 continue
-            total = item.stacks[0].sum(item.dim, dtype=_sum_type(item.stacks[0].dtype))
+            total = item.total(capture)
             start = start + (total if item.template is None else total.item())
         else:
             for term in segments.expand(capture, [item]):
@@ -133,10 +133,6 @@ def _sum(capture: Capture, iterable: Any, start: Any = 0) -> Any:
 
 def _adds_up(segment: Segment) -> bool:
     return segment.template is None or segment.template.nodes == [0]
-
-
-def _sum_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.int64 if dtype == torch.bool else dtype
 
 
 def _extreme(function: Any, beats: str) -> Model:

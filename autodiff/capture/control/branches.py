@@ -276,6 +276,9 @@ class _Fork:
             tracer.wrap(value, like=slot.last if isinstance(slot.type, TensorType) else None)
             for slot, value in zip(template.slots, node.outputs, strict=False)
         ]
+        for slot, leaf in zip(template.slots, leaves, strict=True):
+            if isinstance(leaf, torch.Tensor):
+                tracer.record_choice(node, leaf, slot.samples)
         built = template.build_all(leaves)
         self._watch(leaves, built, snapshot)
         return built

@@ -13,6 +13,7 @@ from autodiff.capture.control.snapshots import Change
 from autodiff.capture.control.templates import Mismatch, Template, TooEarly
 from autodiff.capture.objects import places
 from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.layouts import Order
 from autodiff.capture.tensors.numbers import Number
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder
@@ -265,6 +266,15 @@ class Rows:
     @property
     def tensors(self) -> list[torch.Tensor]:
         return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+
+    @property
+    def stack_orders(self) -> list[Order | None]:
+        """For each leaf, the layout of a stack whose rows are laid out as the leaf is."""
+        order_of = self.capture.tracer.order_of
+        return [
+            (0, *(dim + 1 for dim in order_of(leaf))) if isinstance(leaf, torch.Tensor) else None
+            for leaf in self.leaves
+        ]
 
     def segment(self, stacks: list[torch.Tensor], backwards: bool) -> Segment:
         with torch.enable_grad():

@@ -5,8 +5,6 @@ The row is a copy, made after the item's other uses, so their share of the gradi
 
 from __future__ import annotations
 
-import sys
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,8 +16,6 @@ from autodiff.ir.graph import Value
 
 if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
-
-_ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 
 
 class Origin(NamedTuple):
@@ -82,55 +78,3 @@ class Lineage:
 
 def _may_carry_gradient(value: Value) -> bool:
     return bool(getattr(value.type, "requires_grad", False))
-
-
-# After the run.
-
-
-def rows_of(stack: torch.Tensor, dim: int, feeds: bool) -> Sequence[torch.Tensor]:
-    """The items. If others were computed from them, asking for their gradients is an error."""
-    is_taped = stack.requires_grad and not torch._C._are_functorch_transforms_active()
-    if not (feeds and is_taped and stack.size(dim)):
-        return [row.clone() for row in stack.unbind(dim)]
-    *rows, sentinel = _Rows.apply(stack, dim)
-    sentinel.register_hook(_refuse_as_grad_inputs)
-    sentinel.grad_fn.rows = [weakref.ref(row) for row in rows]
-    return rows
-
-
-class _Rows(torch.autograd.Function):
-    """One node for all the items, so that a hook on its extra output runs whichever is reached."""
-
-    @staticmethod
-    def forward(ctx: Any, stack: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
-        ctx.dim = dim
-        ctx.set_materialize_grads(False)
-        return *(row.clone() for row in stack.unbind(dim)), stack.new_empty(0)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        for reference in ctx.rows:
-            if (row := reference()) is not None and (row.retains_grad or row._backward_hooks):
-                raise _refusal("has a hook or retains its gradient")
-        given = next((gradient for gradient in gradients if gradient is not None), None)
-        if given is None:
-            return None, None
-        zero = torch.zeros_like(given)
-        return torch.stack([zero if g is None else g for g in gradients[:-1]], ctx.dim), None
-
-
-def _refuse_as_grad_inputs(_: Any) -> None:
-    """The engine tells no node what `autograd.grad` asked for, so this reads it off the call."""
-    caller = sys._getframe().f_back
-    if caller is not None and caller.f_code is _ENGINE_CALL:
-        nodes = (getattr(item, "grad_fn", None) for item in caller.f_locals["args"][3])
-        if any(isinstance(node, _Rows._backward_cls) for node in nodes):
-            raise _refusal("is among the inputs of torch.autograd.grad")
-
-
-def _refusal(request: str) -> RuntimeError:
-    return RuntimeError(
-        f"an item of a list that a compiled loop filled {request}, but other results are computed "
-        "from it, and that share of its gradient never leaves the compiled backward. To get it, "
-        "add a tensor of zeros to the item in each step, and ask for that tensor's gradient."
-    )

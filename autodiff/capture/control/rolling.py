@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from autodiff.capture.control.carrying import (
     like,
 )
 from autodiff.capture.control.jumps import Jump
-from autodiff.capture.control.templates import ANY
+from autodiff.capture.control.templates import ANY, Slot
 from autodiff.capture.control.trials import CODE, TRIPS, VALUE, Trials
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.tensors.host import Unsupported
@@ -25,6 +26,7 @@ from autodiff.ir.graph import Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.sizes import as_symbol, substitute
 from autodiff.ir.types import INT, TensorType
+from autodiff.passes.loops.analysis import always_runs
 from autodiff.passes.loops.counting import count_trips
 
 
@@ -38,7 +40,8 @@ class RolledLoop:
         body = self.body
         capture, tracer, slots = self.capture, self.tracer, body.template.slots
         enters = jumps.goes_on(capture, body.entry)
-        if body.needs_a_step:
+        is_sure_to_step = body.needs_a_step or location in capture.unrolled
+        if is_sure_to_step:
             reason = "a loop that sets a variable takes no step"
             if not capture.guess(enters, True, reason):
                 body.block.discard()
@@ -63,8 +66,13 @@ class RolledLoop:
                 self._abandon(loop)
             count_trips(loop)
         self.feeds = any(value.uses and _requires_grad(value) for value in body.stacked)
-        stacks = [tracer.wrap(loop.add_stack(value)) for value in body.stacked]
+        orders = [order for rows in body.rows.values() for order in rows.stack_orders]
+        stacks = [
+            tracer.wrap(loop.add_stack(value), order=order)
+            for value, order in itertools.zip_longest(body.stacked, orders)
+        ]
         self.outputs = list(loop.node.outputs)
+        self.loop, self.always_steps = loop, is_sure_to_step or always_runs(loop)
         self._hand_on(loop.finals, stacks)
         return jumps.jump(body.kinds, body.own[CODE], body.own[VALUE])
 
@@ -80,6 +88,9 @@ class RolledLoop:
         leaves = [
             self._final(slot, value) for slot, value in zip(template.slots, finals, strict=False)
         ]
+        for slot, leaf, stand_in in zip(template.slots, leaves, body.stand_ins, strict=True):
+            if isinstance(leaf, torch.Tensor):
+                self._note_choice(slot, leaf, stand_in)
         built = template.build_all(leaves)
         shared = [leaves[at] for at in body.sharing.slots] + [
             built[at] for at in body.sharing.objects
@@ -106,6 +117,13 @@ class RolledLoop:
                 self.outside.write(entry.holder, entry.key, whole)
         numbers = any(not isinstance(slot.type, TensorType) for slot in template.slots)
         self.has_leftovers = numbers or bool(body.rows or shared or body.sharing.sources)
+
+    def _note_choice(self, slot: Slot, final: torch.Tensor, stand_in: torch.Tensor) -> None:
+        initial, node = slot.samples[0], self.loop.node
+        self.tracer.record_choice(node, final, [initial, slot.last], stand_in, self.always_steps)
+        if initial is not ANY and not self.always_steps:
+            what = "a value that a loop of no steps hands on"
+            self.capture.copies.watch([final, initial], what, frozen=False, branch=node.location)
 
     def _final(self, slot: Any, value: Value) -> Any:
         """An int that depends on the index alone is known without running the loop."""

@@ -53,6 +53,13 @@ class Segment(Run):
         capture.copies.watch([built[at] for at in self.template.mutable], "an item of a long list")
         return built[self.template.roots[0]]
 
+    def total(self, capture: Capture) -> torch.Tensor:
+        """The sum of the first stack's rows, laid out as they are. Bools add up to ints."""
+        stack, tracer = self.stacks[0], capture.tracer
+        total = stack.sum(self.dim, dtype=torch.int64 if stack.dtype == torch.bool else stack.dtype)
+        order = [dim - (dim > self.dim) for dim in tracer.order_of(stack) if dim != self.dim]
+        return tracer.wrap(tracer.value_of(total), order=tuple(order))
+
     def sliced(self, capture: Capture, key: slice) -> Segment:
         with torch.enable_grad():
             stacks = [stack[(*[slice(None)] * self.dim, key)] for stack in self.stacks]

@@ -214,6 +214,8 @@ class Trials:
             tracer.wrap(block.add_parameter(slot.type), like=like(slot.last, slot.type))
             for slot in self.template.slots
         ]
+        for stand_in in filter(torch.is_tensor, self.stand_ins):
+            tracer.begin_choice(stand_in)
         self.built = self.template.build_all(self.stand_ins)
         roots = iter(self.template.roots)
         for entry in self.carried.values():

@@ -32,11 +32,6 @@ def _span(x: torch.Tensor) -> tuple[int, int, int]:
     return _address(x), first * x.itemsize, (last + 1) * x.itemsize
 
 
-def write_taped(target: torch.Tensor, new: torch.Tensor) -> None:
-    with torch.enable_grad():
-        target.copy_(new)
-
-
 def write_untaped(targets: list[torch.Tensor], news: list[torch.Tensor]) -> None:
     with torch.no_grad():
         for target, new in zip(targets, news, strict=True):
@@ -54,3 +49,12 @@ def on_tape(output: torch.Tensor) -> torch.Tensor:
         return output
     with torch.enable_grad():
         return output.requires_grad_().clone()
+
+
+def in_order(output: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+    """A copy whose dimensions lie in memory in this order, outermost first; if there is one."""
+    if order is None:
+        return output
+    copy = torch.empty_permuted(output.shape, order, dtype=output.dtype, device=output.device)
+    with torch.enable_grad():
+        return copy.copy_(output)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,8 +15,21 @@ from autodiff.capture.tensors.ambient import default_device
 from autodiff.capture.tensors.arguments import fill, leaves_of, map_leaves, name_of
 from autodiff.capture.tensors.handlers import HANDLERS, handles
 from autodiff.capture.tensors.host import Unsupported
-from autodiff.capture.tensors.layouts import Order, channels_order, format_order, pointwise_order
-from autodiff.capture.tensors.memory import View, allocate, check_overlap, own_value
+from autodiff.capture.tensors.layouts import (
+    Layout,
+    Order,
+    channels_order,
+    format_order,
+    pointwise_order,
+)
+from autodiff.capture.tensors.memory import (
+    Arrangement,
+    View,
+    allocate,
+    allocate_after,
+    check_overlap,
+    own_value,
+)
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.operands import as_source, operand, operands
 from autodiff.capture.tensors.proxy import Proxy
@@ -24,7 +38,7 @@ from autodiff.ir import ops
 from autodiff.ir.builder import builder, facts
 from autodiff.ir.errors import ShapeError, UndecidableError
 from autodiff.ir.graph import Value
-from autodiff.ir.sizes import Expr
+from autodiff.ir.sizes import Expr, Size
 from autodiff.ir.types import TensorType
 from autodiff.passes.decompose.table import BY_FUNCTION, Arranged, Decomposition
 
@@ -47,6 +61,15 @@ _VIEWS_OF_EACH_ARGUMENT = (
     "atleast_2d",
     "atleast_3d",
 )
+_MAY_RETURN_ITS_ARGUMENT = (
+    "flatten",
+    "broadcast_tensors",
+    "atleast_1d",
+    "atleast_2d",
+    "atleast_3d",
+)
+_MAKES_MANY_VIEWS = ("unbind", "split", "split_with_sizes", "chunk")
+_CONTIGUOUS = torch.contiguous_format
 _NEVER_COPIES = ("view", "view_as")
 _FOLDS_BATCHES = ("matmul", "__matmul__", "linear", "einsum")
 
@@ -165,10 +188,10 @@ def _decompose(
         return result
     if entry.layout == "view":
         if entry.name == "__getitem__":
-            return _wrap_subscript(entry, views[0], result, args[1])
-        return _wrap_views(entry, views, result)
+            return _wrap_subscript(tracer, entry, views[0], result, args[1])
+        return _wrap_views(tracer, entry, tensors, views, result)
     if entry.name == "einsum" and len(views) == 1 and views[0].read() in leaves:
-        return Proxy.of(_view_or_copy(entry, views[0], result))
+        return Proxy.of(_view_or_copy(tracer, entry, views[0], result))
     if in_place:
         check_overlap(views[0], views[1:])
         _store(tracer, views[0], result, entry.name)
@@ -186,8 +209,11 @@ def _decompose(
         shared = any(item is other for other in seen)
         seen.append(item)
         layout = entry.relayout(item, *positional, **named) if entry.relayout else entry.layout
-        order = _order(layout, item, views, kwargs.get("memory_format"))
-        return Proxy.of(allocate(ops.clone(item) if shared else item, order))
+        rule = functools.partial(_order, layout, item.sizes, kwargs.get("memory_format"))
+        operands = [] if layout == "contiguous" else views
+        return Proxy.of(
+            allocate_after(ops.clone(item) if shared else item, Arrangement(operands, rule))
+        )
 
     seen = list(leaves)
     return map_leaves(wrap, result)
@@ -213,25 +239,25 @@ def _returns_its_argument(
     return channels_order(result.rank, [views[0].layout]) == format_order(result.rank, wanted)
 
 
-def preserved_order(view: View, memory_format: Any) -> Order | None:
+def preserved_order(memory_format: Any, layouts: list[Layout]) -> Order | None:
     if memory_format in (None, torch.preserve_format):
-        return view.layout.order
-    return format_order(view.type.rank, memory_format)
+        return layouts[0].order
+    return format_order(len(layouts[0].sizes), memory_format)
 
 
-def _order(layout: Any, result: Value, views: list[View], wanted: Any) -> Order | None:
-    rank, layouts = result.rank, [view.layout for view in views]
+def _order(layout: Any, sizes: Sequence[Size], wanted: Any, layouts: list[Layout]) -> Order | None:
+    rank = len(sizes)
     if callable(layout):
         formats = [channels_order(len(x.sizes), [x]) is not None for x in layouts]
         layout = layout(list(map(Arranged, (x.order for x in layouts), formats)))
     if isinstance(layout, tuple):
         return layout
-    if layout in ("preserve", "cast") and views and views[0].type.rank == rank:
-        return preserved_order(views[0], wanted)
+    if layout in ("preserve", "cast") and layouts and len(layouts[0].sizes) == rank:
+        return preserved_order(wanted, layouts)
     if wanted is not None:
         return format_order(rank, wanted)
     if layout in ("pointwise", "reflected"):
-        return pointwise_order(result.sizes, layouts[::-1] if layout == "reflected" else layouts)
+        return pointwise_order(sizes, layouts[::-1] if layout == "reflected" else layouts)
     if layout == "channels":
         return channels_order(rank, layouts)
     if layout == "columns" and rank >= 2:
@@ -242,44 +268,65 @@ def _order(layout: Any, result: Value, views: list[View], wanted: Any) -> Order 
 # Views.
 
 
-def _wrap_views(entry: Decomposition, sources: list[View], result: Any) -> Any:
+def _wrap_views(
+    tracer: Tracer,
+    entry: Decomposition,
+    tensors: list[torch.Tensor],
+    sources: list[View],
+    result: Any,
+) -> Any:
+    def wrap(at: int, value: Value) -> torch.Tensor:
+        at = at if entry.name in _VIEWS_OF_EACH_ARGUMENT else 0
+        if entry.name in _MAY_RETURN_ITS_ARGUMENT and value is sources[at].read():
+            return tensors[at]
+        view = _view_or_copy(tracer, entry, sources[at], value)
+        view.one_of_many |= entry.name in _MAKES_MANY_VIEWS
+        return Proxy.of(view)
+
     if isinstance(result, Value):
-        return Proxy.of(_view_or_copy(entry, sources[0], result))
-    separate = entry.name in _VIEWS_OF_EACH_ARGUMENT
-    views = [
-        _view_or_copy(entry, sources[at if separate else 0], value)
-        for at, value in enumerate(result)
-    ]
-    for view in views:
-        view.one_of_many |= entry.name in ("unbind", "split", "split_with_sizes", "chunk")
-    return tuple(map(Proxy.of, views))
+        return wrap(0, result)
+    return tuple(wrap(at, value) for at, value in enumerate(result))
 
 
-def _wrap_subscript(entry: Decomposition, source: View, result: Value, index: Any) -> Proxy:
-    view = _view_or_copy(entry, source, result)
+def _wrap_subscript(
+    tracer: Tracer, entry: Decomposition, source: View, result: Value, index: Any
+) -> Proxy:
+    view = _view_or_copy(tracer, entry, source, result)
     first, *others = index if isinstance(index, tuple) and index else (index,)
     picks_rows = view.parent is None and not others and isinstance(first, (torch.Tensor, list))
     if picks_rows and result.rank == source.type.rank:  # The other dimensions keep their order.
-        view = allocate(result, (0, *(dim for dim in source.layout.order if dim)))
+        view = allocate_after(result, Arrangement([source], _rows_outermost))
     proxy = Proxy.of(view)
     proxy._index = index
     return proxy
 
 
-def _view_or_copy(entry: Decomposition, source: View, value: Value) -> View:
+def _rows_outermost(layouts: list[Layout]) -> Order:
+    return 0, *(dim for dim in layouts[0].order if dim)
+
+
+def _view_or_copy(tracer: Tracer, entry: Decomposition, source: View, value: Value) -> View:
     steps = steps_between(source.read(), value)
     if steps is None:
         return allocate(value)
-    if entry.name == "ravel" and not source.layout.has_format(facts(), torch.contiguous_format):
-        return allocate(ops.clone(value))
-    layout: Any = source.layout
-    for step in steps:
-        layout = layout_after(layout, step)
-        if layout is None:
-            if entry.name in _NEVER_COPIES:
-                raise ShapeError("the view's sizes do not fit the tensor's strides; use `reshape`")
-            return allocate(ops.clone(value))
-    return source.derive(steps, value if steps else own_value(value), layout)
+
+    def viewed(layout: Layout | None) -> Layout | None:
+        """None where eager has to copy."""
+        if entry.name == "ravel" and layout and not layout.has_format(facts(), _CONTIGUOUS):
+            return None
+        for step in steps:
+            layout = layout and layout_after(layout, step)
+        return layout
+
+    if (layout := viewed(source.layout)) is not None:
+        view = source.derive(steps, value if steps else own_value(value), layout)
+    elif entry.name in _NEVER_COPIES:
+        raise ShapeError("the view's sizes do not fit the tensor's strides; use `reshape`")
+    else:
+        view = allocate(ops.clone(value))
+    if any(step.emit is ops.reshape for step in steps):
+        tracer.rival_layouts.rely_on(source, lambda rival: viewed(rival) is None, view)
+    return view
 
 
 def rebind(x: torch.Tensor, view: View, what: str) -> torch.Tensor:

@@ -14,8 +14,14 @@ from autodiff.capture.tensors.ambient import default_device
 from autodiff.capture.tensors.arguments import leaves_of, map_leaves
 from autodiff.capture.tensors.handlers import HANDLERS, handles
 from autodiff.capture.tensors.host import Source, Unsupported
-from autodiff.capture.tensors.layouts import channels_order, format_order
-from autodiff.capture.tensors.memory import allocate, check_overlap, stop_gradient
+from autodiff.capture.tensors.layouts import Layout, channels_order, format_order
+from autodiff.capture.tensors.memory import (
+    Arrangement,
+    allocate,
+    allocate_after,
+    check_overlap,
+    stop_gradient,
+)
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.operands import operand
 from autodiff.capture.tensors.proxy import Proxy
@@ -33,19 +39,24 @@ if TYPE_CHECKING:
 
 @handles("Tensor.clone", "clone")
 def clone(tracer: Tracer, input: torch.Tensor, *, memory_format: Any = None) -> Proxy:
-    order = calls.preserved_order(tracer.view_of(input), memory_format)
-    return Proxy.of(allocate(ops.clone(operand(tracer, input)), order))
+    rule = functools.partial(calls.preserved_order, memory_format)
+    arrangement = Arrangement([tracer.view_of(input)], rule)
+    return Proxy.of(allocate_after(ops.clone(operand(tracer, input)), arrangement))
 
 
 @handles("Tensor.contiguous")
 def contiguous(
     tracer: Tracer, x: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format
 ) -> torch.Tensor:
-    layout = tracer.view_of(x).layout
-    format_order(len(layout.sizes), memory_format)
-    if layout.has_format(tracer.graph.facts, memory_format):
-        return x
-    return clone(tracer, x, memory_format=memory_format)
+    def has_format(layout: Layout) -> bool:
+        return layout.has_format(tracer.graph.facts, memory_format)
+
+    view = tracer.view_of(x)
+    format_order(view.type.rank, memory_format)
+    is_kept = has_format(view.layout)
+    result = x if is_kept else clone(tracer, x, memory_format=memory_format)
+    tracer.rival_layouts.rely_on(view, has_format, tracer.view_of(result))
+    return result
 
 
 @handles("Tensor.copy_")

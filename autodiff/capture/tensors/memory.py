@@ -7,11 +7,12 @@ again whenever it has changed, and writes to it by scattering back through them.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from autodiff.capture.tensors.choices import Choice
 from autodiff.capture.tensors.host import Source
 from autodiff.capture.tensors.layouts import Layout, Order
 from autodiff.capture.tensors.views import Step, scatter_back
@@ -78,6 +79,13 @@ class External(NamedTuple):
     parameter: Value
 
 
+class Arrangement(NamedTuple):
+    """How an op lays out its result, from the layouts of its operands."""
+
+    operands: Sequence[View]
+    rule: Callable[[list[Layout]], Order | None]
+
+
 class Storage:
     """Memory and its place in autograd's tape. `whole` views all of it.
 
@@ -102,6 +110,8 @@ class Storage:
         self.written = self.written_in_tape = self.version_bumped = False
         self.untaped_view = False  # Made by a view op under no_grad, and not by `detach`.
         self.has_own_version = False  # Made by `.data`, whose writes autograd cannot detect.
+        self.choice: Choice | None = None
+        self.arrangement: Arrangement | None = None  # Kept only if an operand follows a choice.
         self._detached: dict[Value, Value] = {}
         if origin is not None and value is not None:
             self.root.mirrors.append(self)
@@ -109,6 +119,13 @@ class Storage:
     @property
     def is_external(self) -> bool:
         return self.root.external is not None
+
+    @property
+    def follows_a_choice(self) -> bool:
+        """Whether its layout may depend on what a branch or a loop hands on."""
+        if self.value is None and self.origin is not None:
+            return self.origin.storage.follows_a_choice
+        return self.choice is not None or self.arrangement is not None
 
     def read(self) -> Value:
         if self.value is not None:
@@ -134,6 +151,7 @@ class View:
         self.storage: Storage = storage
         self.parent, self.steps = parent, tuple(steps)
         self.layout, self._kind = layout, kind
+        self.block = builder().block  # Where it was made.
         self.one_of_many: bool = parent is not None and parent.one_of_many
         self._values: dict[Value, Value] = {}  # By the storage's value.
 
@@ -192,6 +210,14 @@ def allocate(value: Value, order: Order | None = None) -> View:
     return Storage(value, value.type, Layout.dense(value.sizes, order)).whole
 
 
+def allocate_after(value: Value, arrangement: Arrangement) -> View:
+    """Memory for the result of an op."""
+    view = allocate(value, arrangement.rule([x.layout for x in arrangement.operands]))
+    if value.rank > 1 and any(x.storage.follows_a_choice for x in arrangement.operands):
+        view.storage.arrangement = arrangement
+    return view
+
+
 class Mark(NamedTuple):
     writes: int
     serial: int
@@ -210,6 +236,11 @@ class Memory:
     def written_since(self, mark: Mark) -> list[Storage]:
         written = dict.fromkeys(storage for storage, _ in self._journal[mark.writes :])
         return [storage for storage in written if storage.serial < mark.serial]
+
+    def in_order_of_writing(self, storages: Iterable[Storage]) -> list[Storage]:
+        """By their last writes, so that none's contents are computed from a later one's."""
+        last = {storage: at for at, (storage, _) in enumerate(self._journal)}
+        return sorted(storages, key=lambda storage: last.get(storage, -1))
 
     def restore(self, mark: Mark) -> None:
         while len(self._journal) > mark.writes:

@@ -9,8 +9,10 @@ import torch
 
 from autodiff.capture.tensors.handlers import handles
 from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.layouts import Layout
 from autodiff.capture.tensors.numbers import Number
 from autodiff.ir import ops
+from autodiff.ir.builder import facts
 from autodiff.ir.graph import Value
 from autodiff.ir.sizes import Size
 from autodiff.ir.types import TensorType, wrap_dim
@@ -85,9 +87,15 @@ def size(tracer: Tracer, x: torch.Tensor, dim: Any = None) -> Any:
     return torch.Size(picked) if dim is None else picked
 
 
+def _ask_layout(tracer: Tracer, x: torch.Tensor, question: Callable[[Layout], Any]) -> Any:
+    view = tracer.view_of(x)
+    tracer.rival_layouts.rely_on(view, question)
+    return question(view.layout)
+
+
 @handles("Tensor.stride")
 def stride(tracer: Tracer, x: torch.Tensor, dim: Any = None) -> Any:
-    return _pick(tracer, tracer.view_of(x).layout.strides, dim)
+    return _pick(tracer, _ask_layout(tracer, x, lambda layout: layout.strides), dim)
 
 
 @handles("Tensor.numel", "Tensor.nelement", "numel")
@@ -109,7 +117,7 @@ def length(tracer: Tracer, x: torch.Tensor) -> int:
 def is_contiguous(
     tracer: Tracer, x: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format
 ) -> bool:
-    return tracer.view_of(x).layout.has_format(tracer.graph.facts, memory_format)
+    return _ask_layout(tracer, x, lambda layout: layout.has_format(facts(), memory_format))
 
 
 @handles("Tensor.is_same_size", "is_same_size")

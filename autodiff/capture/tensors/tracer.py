@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from autodiff.capture.tensors import calls, custom_functions, replacements
 from autodiff.capture.tensors.ambient import Ambient
 from autodiff.capture.tensors.arithmetic import Numbers
+from autodiff.capture.tensors.choices import Choice
 from autodiff.capture.tensors.guards import Guard, GuardCode, History, size_code
 from autodiff.capture.tensors.host import Host, Source, Unsupported
 from autodiff.capture.tensors.inputs import Inputs
@@ -22,10 +23,11 @@ from autodiff.capture.tensors.memory import Mark, Memory, Storage, View, allocat
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.program import Program, finish
 from autodiff.capture.tensors.proxy import Proxy
+from autodiff.capture.tensors.rival_layouts import RivalLayouts
 from autodiff.capture.tensors.tape_record import TapeRecord
 from autodiff.ir.builder import Builder, builder
 from autodiff.ir.facts import SizeFacts
-from autodiff.ir.graph import Block, Graph, Value
+from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.types import INT, TensorType, type_of
 from autodiff.passes.decompose.integers import run_time_integers
 from autodiff.passes.decompose.table import number_reader
@@ -62,6 +64,7 @@ class Tracer:
         self.graph = Graph(SizeFacts(capturing=True))
         self.code = GuardCode()
         self.memory = Memory()
+        self.rival_layouts = RivalLayouts()
         self.inputs = Inputs(self)
         self.numbers = Numbers(self)
         self.ambient = Ambient.now()
@@ -199,6 +202,28 @@ class Tracer:
 
     def set_stored(self, storage: Storage, value: Value) -> None:
         self.memory.set(storage, value)
+
+    def begin_choice(self, stand_in: torch.Tensor) -> None:
+        """`stand_in` is what a step of a loop starts with."""
+        storage = self.storage_of(stand_in)
+        storage.choice = Choice(stand_in=storage)
+
+    def record_choice(
+        self,
+        node: Node,
+        result: torch.Tensor,
+        options: Sequence[Any],
+        stand_in: torch.Tensor | None = None,
+        always_steps: bool = False,
+    ) -> None:
+        """`result`, an output of a branch or a loop, is in eager one of the two `options`."""
+        storage = self.storage_of(result)
+        inside = None if stand_in is None else stand_in._view.storage  # type: ignore[attr-defined]
+        views = [self.view_of(x) if isinstance(x, torch.Tensor) else None for x in options]
+        storage.choice = Choice(node, views, storage, inside, always_steps)
+        for chosen in filter(None, (storage, inside)):
+            chosen.choice = storage.choice
+            self.rival_layouts.note_options(chosen.whole, views)
 
     # The result.
 

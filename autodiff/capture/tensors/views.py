@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.layouts import Layout
 from autodiff.ir import ops
@@ -31,6 +33,10 @@ class Step(NamedTuple):
     eager: Callable[..., Any]
     args: tuple[Any, ...]
     sizes: tuple[Size, ...]  # Of the result.
+
+    @staticmethod
+    def detaching(sizes: tuple[Size, ...]) -> Step:
+        return Step(ops.detach, torch.detach, (), sizes)
 
     def __call__(self, x: Value) -> Value:
         return self.emit(x, *self.args)

@@ -1,0 +1,131 @@
+"""Results that may be an earlier tensor, or a view of one, which a branch or a loop handed on.
+
+The graph gives a copy. Where the caller could tell, it also says which tensor that is a copy of.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from autodiff.capture.tensors.choices import Label, choice_of
+from autodiff.capture.tensors.memory import Storage, View
+from autodiff.capture.tensors.views import Step
+from autodiff.ir.builder import builder, facts
+from autodiff.ir.graph import Value
+from autodiff.ir.sizes import Expr, hint_of
+
+
+class Original(NamedTuple):
+    """What a result is when its label is `number`: `view`, which is `steps` from `base`.
+
+    `steps` is None if the view was made outside loops and branches, and so can be made again.
+    """
+
+    number: int
+    view: View
+    base: Storage
+    steps: list[Step] | None
+
+
+class Identities:
+    """`results` are the storages that outlive the call. None of `unreached` can be named."""
+
+    def __init__(self, results: Collection[Storage], unreached: Collection[Storage]) -> None:
+        self._results = results
+        found = {
+            storage: [view for view in self._options_of(storage) if _can_be_remade(view)]
+            for storage in results
+            if _is_as_chosen(storage)
+        }
+        holders = Counter(storage.root for storage in results)
+        for views in found.values():
+            holders.update({view.storage.root for view in views})
+
+        def shows(view: View) -> bool:
+            root = view.storage.root
+            is_held = root.is_external or holders[root] > 1
+            return root not in unreached and (is_held or not view.layout.is_dense(facts()))
+
+        self._views = {storage: list(filter(shows, views)) for storage, views in found.items()}
+        shown = dict.fromkeys(view for views in self._views.values() for view in views)
+        self._numbers = {view: number for number, view in enumerate(shown, 1)}
+        self._label = self._following(self._numbers)
+
+    @property
+    def storages(self) -> set[Storage]:
+        """The results that may be something else, and what that may be."""
+        originals = {_route(view)[0] for view in self._numbers}
+        return originals | {storage for storage, views in self._views.items() if views}
+
+    def label_of(self, storage: Storage) -> Value:
+        return self._label.of([storage])[storage]
+
+    def originals_of(self, storage: Storage) -> list[Original]:
+        return [self._original(storage, view) for view in self._views.get(storage, ())]
+
+    def _original(self, storage: Storage, view: View) -> Original:
+        base, steps = _route(view)
+        if view.block is builder().graph.block:
+            return Original(self._numbers[view], view, base, None)
+
+        def handed_on(argument: object) -> object:
+            """An index that was worked out in a step or an arm."""
+            if not isinstance(argument, Value):
+                return argument
+            return self._following({view: argument}).of([storage])[storage]
+
+        steps = [step._replace(args=tuple(map(handed_on, step.args))) for step in steps]
+        return Original(self._numbers[view], view, base, steps)
+
+    def _is_passed_through(self, view: View) -> bool:
+        storage = view.storage
+        return view is storage.whole and storage not in self._results and _is_as_chosen(storage)
+
+    def _options_of(self, result: Storage) -> list[View]:
+        """All that `result` may be, through any number of choices."""
+        storages, options = [result], {}
+        for storage in storages:
+            assert storage.choice is not None
+            for view in storage.choice.options_of(storage):
+                if view not in options and self._is_passed_through(view):
+                    storages.append(view.storage)
+                options[view] = None
+        return [view for view in options if not self._is_passed_through(view)]
+
+    def _following(self, starts: dict[View, int] | dict[View, Value]) -> Label:
+        """A label that these views start with, and that is 0 for any other."""
+
+        def needs(view: View) -> list[Storage]:
+            return [view.storage] if self._is_passed_through(view) else []
+
+        return Label(needs, lambda v, labels: labels[v.storage] if needs(v) else starts.get(v, 0))
+
+
+def _is_as_chosen(storage: Storage) -> bool:
+    return choice_of(storage) is not None and not storage.written
+
+
+def _route(view: View) -> tuple[Storage, list[Step]]:
+    """The nearest storage with a history of its own, and the steps from there."""
+    steps = view.path()
+    while view.storage.value is None and view.storage.origin is not None:
+        view = view.storage.origin
+        steps = [*view.path(), Step.detaching(view.layout.sizes), *steps]
+    return view.storage, steps
+
+
+def _can_be_remade(view: View) -> bool:
+    """Whether the view's memory exists at the end of the call, with all that picks it out."""
+    base, steps = _route(view)
+    top = builder().graph.block
+    if base.whole.block is not top and base.external is None:
+        return False
+    sizes = [size for step in steps for size in _flattened(step.args) if isinstance(size, Expr)]
+    return view.block is top or all(hint_of(size) is not None for size in sizes)
+
+
+def _flattened(arguments: tuple[object, ...]) -> list[object]:
+    parts = [item if isinstance(item, (tuple, list)) else [item] for item in arguments]
+    return [item for part in parts for item in part]
