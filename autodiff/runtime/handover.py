@@ -60,10 +60,10 @@ def write_taped(target: Tensor, outputs: Sequence[Any], at: int) -> Sequence[Any
         if not _feeds(new):
             target.copy_(new)
             return outputs
-        # A view's history is part of its base's, where no node of ours can stand.
-        changed = (
-            [_write(target, new)] if target._base is None else [target.copy_(new), target._base]
-        )
+        if target._base is None:
+            changed: list[Any] = [_write(target, new)]
+        else:  # A view's history is part of its base's, where no node of ours can stand.
+            changed = [target.copy_(new), target._base]
         return _hand_over(outputs, new.grad_fn, [], changed)[0]
 
 

@@ -51,7 +51,7 @@ def on_tape(output: torch.Tensor) -> torch.Tensor:
         return output.requires_grad_().clone()
 
 
-def in_order(output: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+def in_order(output: torch.Tensor, order: tuple[int, ...] | None) -> torch.Tensor:
     """A copy whose dimensions lie in memory in this order, outermost first; if there is one."""
     if order is None:
         return output

@@ -85,7 +85,8 @@ class Identities:
 
     def _options_of(self, result: Storage) -> list[View]:
         """All that `result` may be, through any number of choices."""
-        storages, options = [result], {}
+        storages = [result]
+        options: dict[View, None] = {}
         for storage in storages:
             assert storage.choice is not None
             for view in storage.choice.options_of(storage):
