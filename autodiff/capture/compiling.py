@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from autodiff.capture.tensors.program import Program
 
 _MOST_RESTARTS = 4
+_MOST_FRAMES = 4000  # Far deeper, the C stack may overflow.
 _FRAMES_PER_CALL = 12  # Hooks and parts stand between a function and the next that it calls.
 
 
@@ -64,12 +65,10 @@ def capture_call(
 ) -> Captured:
     """If what a rolled loop leaves behind stops the capture, it starts again with that unrolled."""
     unrolled: dict[Site | Location, BaseException] = {}
-    failures = []
+    scope, failures = getattr(code_owner(function), "__globals__", None), []
     with _deeper_recursion():
         for _ in range(_MOST_RESTARTS):
-            capture = Capture(
-                history, unrolled, guesses, getattr(code_owner(function), "__globals__", None)
-            )
+            capture = Capture(history, unrolled, guesses, scope)
             captured = contextvars.copy_context().run(_attempt, capture, function, args, kwargs)
             error = captured.error
             if error is None:
@@ -118,15 +117,21 @@ def _track_call(capture: Capture, function: Any, args: Any, kwargs: dict[str, An
     outside, guards = capture.outside, capture.guards
     expected = f"[*kwargs] == {list(kwargs)!r}" if kwargs else "not kwargs"
     guards.require(expected, "the keyword arguments changed")
-    code = getattr(code_owner(function), "__code__", None)
-    names = list(code.co_varnames[: code.co_argcount]) if code else []
-    if not inspect.isfunction(function):
-        names = names[1:]
+    names = _positional_names(function)
     names += [f"args[{at}]" for at in range(len(names), len(args))]
     function = outside.track(function, guards.constant(function), "self")
     args = [outside.track(arg, f"args[{at}]", names[at], True) for at, arg in enumerate(args)]
     kwargs = {key: outside.track(arg, f"kwargs[{key!r}]", key, True) for key, arg in kwargs.items()}
     return function, args, kwargs
+
+
+def _positional_names(function: Any) -> list[str]:
+    callee = function.forward if isinstance(function, torch.nn.Module) else function
+    try:
+        parameters = inspect.signature(callee, follow_wrapped=False).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 def code_owner(function: Any) -> Any:
@@ -144,7 +149,7 @@ def code_owner(function: Any) -> Any:
 
 
 def definition_of(function: Any) -> Location | None:
-    code = getattr(inspect.unwrap(code_owner(function)), "__code__", None)
+    code = getattr(inspect.unwrap(code_owner(inspect.unwrap(function))), "__code__", None)
     return code and Location(code.co_filename, code.co_firstlineno)
 
 
@@ -164,7 +169,7 @@ def _location_of(error: BaseException) -> Location | None:
 @contextmanager
 def _deeper_recursion() -> Iterator[None]:
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, min(limit * _FRAMES_PER_CALL, 4000)))
+    sys.setrecursionlimit(max(limit, min(limit * _FRAMES_PER_CALL, _MOST_FRAMES)))
     try:
         yield
     finally:

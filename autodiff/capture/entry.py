@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import random
-import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +17,17 @@ from autodiff.capture.control.templates import Fixed, build_nodes
 from autodiff.capture.objects import places, text
 from autodiff.capture.objects.backward_state import watcher
 from autodiff.capture.objects.guards import GuardCode
-from autodiff.capture.objects.iteration import Range
 from autodiff.capture.objects.outside import Written
 from autodiff.capture.objects.places import MISSING
-from autodiff.capture.objects.structure import FIXED, Form, assemble, is_atom, is_same, take_apart
+from autodiff.capture.objects.ranges import Range
+from autodiff.capture.objects.structure import (
+    Form,
+    assemble,
+    is_atom,
+    is_permanent,
+    is_same,
+    take_apart,
+)
 from autodiff.capture.objects.text import Text
 from autodiff.capture.tensors.exits import Items
 from autodiff.capture.tensors.host import Unsupported
@@ -136,7 +142,7 @@ class Ending:
             return source.code
         if any(item is cls or type(item) is cls for cls in self._capture.own_classes):
             raise Unsupported("a class that the function defines outlives the call")
-        if item is MISSING or is_atom(item) or _is_permanent(item):
+        if item is MISSING or is_atom(item) or is_permanent(item):
             return self._constant(item)
         if isinstance(item, Text):
             return f"{self._constant(text.render)}({self._code(item.parts)})"
@@ -195,7 +201,7 @@ class Ending:
         if source := self._outside.source_of(item):
             return source.code in self._capture.guards.names
         is_tuple = type(item) is tuple and all(map(self._is_constant, item))
-        return is_tuple or is_atom(item) or _is_permanent(item)
+        return is_tuple or is_atom(item) or is_permanent(item)
 
     def _run(self, segment: Segment) -> str:
         template = segment.template
@@ -227,14 +233,6 @@ def _assemble_plainly(form: Form, children: list[Any]) -> Any:
     if form.cls is Either:
         return children[0] if children[2] else children[1]
     return text.render(*children) if form.cls is Text else assemble(form, children)
-
-
-def _is_permanent(item: Any) -> bool:
-    if isinstance(item, types.BuiltinFunctionType):
-        return item.__self__ is None or isinstance(item.__self__, (types.ModuleType, type))
-    if isinstance(item, types.FunctionType):
-        return "<" not in item.__code__.co_qualname
-    return type(item) is object or isinstance(item, FIXED)
 
 
 def _generator_state(generator: Any) -> Callable[[], object]:

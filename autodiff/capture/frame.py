@@ -17,12 +17,21 @@ from autodiff.capture.control import branches, jumps
 from autodiff.capture.control.branches import Variables
 from autodiff.capture.control.jumps import Jump
 from autodiff.capture.control.loops import SourceLoop
-from autodiff.capture.objects import attributes, containers, formatting, iteration, operators, text
+from autodiff.capture.objects import (
+    adapters,
+    attributes,
+    containers,
+    formatting,
+    iteration,
+    operators,
+    text,
+)
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import Sealed
 from autodiff.capture.rewriting.expressions import Shape
 from autodiff.capture.rewriting.liveness import Site
 from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.numbers import Number
 
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
@@ -83,7 +92,7 @@ class Frame(Sealed):
         self.push: Any = None  # In a generator that pushes: what takes each item.
         self.call, self.attribute = capture.call, capture.attribute
         self.key, self.callback = capture.key, capture.callback
-        self.choose = capture.choose
+        self.item, self.truth, self.choose = capture.item, capture.truth, capture.choose
 
     # Variables of outer scopes, attributes and items.
 
@@ -120,9 +129,6 @@ class Frame(Sealed):
         put = functools.partial(operators.set_item, self.capture, owner)
         return _Target(functools.partial(self.item, owner), put)
 
-    def item(self, owner: Any, key: Any) -> Any:
-        return operators.get_item(self.capture, owner, key)
-
     def place(self, target: _Target, key: Any) -> tuple[_Target, Any, Any]:
         return target, key, target.get(key)
 
@@ -143,9 +149,6 @@ class Frame(Sealed):
     def unary(self, kind: str, operand: Any) -> Any:
         return operators.unary(self.capture, kind, operand)
 
-    def truth(self, item: Any) -> Any:
-        return operators.truth(self.capture, item)
-
     def format(self, value: Any, conversion: int, spec: Any) -> Any:
         return formatting.format_value(self.capture, value, conversion, spec)
 
@@ -161,12 +164,9 @@ class Frame(Sealed):
 
     def splice(self, iterable: Any) -> list[Any]:
         """`*iterable` in a list or a tuple."""
-        is_sequence = type(iterable) in (list, tuple)
-        return (
-            self.capture.items(iterable)
-            if is_sequence
-            else iteration.to_list(self.capture, iterable)
-        )
+        if type(iterable) in (list, tuple):
+            return self.capture.items(iterable)
+        return iteration.to_list(self.capture, iterable)
 
     def own_class(self, cls: type) -> type:
         self.capture.own_classes.add(cls)
@@ -174,10 +174,10 @@ class Frame(Sealed):
 
     def spread(self, callee: Any, iterable: Any, /, **kwargs: Any) -> Any:
         """`*iterable` as the only argument of a call."""
-        columns = iteration.transposed(self.capture, iterable) if callee is zip else None
-        return (
-            self.call(callee, *self.each(iterable), **kwargs) if columns is None else iter(columns)
-        )
+        columns = adapters.transposed(self.capture, iterable) if callee is zip else None
+        if columns is None:
+            return self.call(callee, *self.each(iterable), **kwargs)
+        return iter(columns)
 
     def unpack(self, value: Any, shape: Shape) -> Any:
         return iteration.unpack(self.capture, value, shape)
@@ -258,7 +258,7 @@ class Frame(Sealed):
         def function(item: Any) -> Any:
             return element(*iteration.bound_values(self.capture, item, shape))
 
-        return iteration.mapped(self.capture, GeneratorType, function, iterable)
+        return adapters.mapped(self.capture, GeneratorType, function, iterable)
 
     def push_all(self, iterable: Any) -> Any:
         return self.call(recipes.relay, iterable, self.push)
@@ -301,15 +301,11 @@ class Frame(Sealed):
 
     def subject(self, item: Any) -> Any:
         """Patterns read their subject without hooks."""
-        reach = opaque.Reach(self.capture)
-        reach.visit(item)
-        return (
-            self.capture.key(item)
-            if isinstance(item, operators.Number)
-            else self.capture.expose(item)
-        )
+        opaque.Reach(self.capture).visit(item)
+        return self.capture.key(item) if isinstance(item, Number) else self.capture.expose(item)
 
     def watch(self, _: Any, subject: Any) -> Any:
+        """A pattern's dotted name has just been read through the hooks, and so is guarded."""
         return subject
 
     def importing(self) -> contextlib.AbstractContextManager[Any]:

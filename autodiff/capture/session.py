@@ -2,68 +2,62 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import traceback
 import types
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from autodiff.capture.assumptions import Assumptions
 from autodiff.capture.calling import calls, opaque
-from autodiff.capture.control import branches, segments, speculation
+from autodiff.capture.control import branches, segments
 from autodiff.capture.control.copies import Copies
 from autodiff.capture.control.either import Either
 from autodiff.capture.control.lineage import Lineage
 from autodiff.capture.control.loops import LoopReport
 from autodiff.capture.control.snapshots import Snapshot
 from autodiff.capture.control.speculation import Guesses
-from autodiff.capture.control.trials import Trials
 from autodiff.capture.frame import Frame
 from autodiff.capture.objects import attributes, containers, formatting, operators, places
 from autodiff.capture.objects.backward_state import BackwardState
 from autodiff.capture.objects.guards import GuardCode, is_framework, is_library_file
-from autodiff.capture.objects.iteration import Lazy, Range
 from autodiff.capture.objects.outside import Outside
 from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.ranges import Range
+from autodiff.capture.objects.steps import Lazy
 from autodiff.capture.objects.structure import ATOMS, Form, Sealed, take_apart
 from autodiff.capture.objects.text import Text
 from autodiff.capture.rewriting.expressions import FRAME
 from autodiff.capture.rewriting.liveness import Site
 from autodiff.capture.tensors.ambient import Ambient
 from autodiff.capture.tensors.host import Source, Unsupported
-from autodiff.capture.tensors.memory import Memory, View, open_blocks
+from autodiff.capture.tensors.memory import Memory, View
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.tracer import History, Tracer
-from autodiff.ir import ops
-from autodiff.ir.builder import builder
 from autodiff.ir.errors import Location, UndecidableError
-from autodiff.ir.graph import Block, Value
 
 _PROXIES = (torch.Tensor, Number)
 
 
-class Capture(Sealed):
+class Capture(Assumptions):
     """`unrolled` has the loops and branches that an earlier attempt ruled out, and why."""
 
     def __init__(
         self, history: History, unrolled: dict[Any, BaseException], guesses: Guesses, scope: Any
     ) -> None:
+        super().__init__(guesses)
         self.unrolled, self.main_globals = unrolled, scope
-        self.guesses, self._guesses_made = list(guesses), 0
-        self._known: dict[Value, list[tuple[Block, bool]]] = {}
         self.copies = Copies(self)
-        self.tracer = _WatchedTracer(self, history)
+        self.tracer: _WatchedTracer = _WatchedTracer(self, history)
         self.lineage = Lineage(self.tracer)
         self.guards = GuardCode()
         self.outside = Outside(self.guards, self.tracer)
         self.backward_state = BackwardState(self)
         self.loops: list[LoopReport] = []
         self.suspects: list[Site] = []  # Rolled loops that left symbolic values behind.
-        self.rolling: list[Trials | None] = []  # None is a branch within the loop before it.
         self.replays: list[tuple[Any, Any, Any]] = []
         self.draws: list[tuple[Source, str]] = []
         self.stands_for: dict[int, tuple[Any, torch.Tensor]] = {}
@@ -239,50 +233,10 @@ class Capture(Sealed):
     def truth(self, item: Any) -> Any:
         return operators.truth(self, item)
 
-    def negate(self, condition: Any) -> Any:
-        return operators.negate(self, condition)
-
     def choose(self, condition: Any, then: Any, otherwise: Any) -> Any:
         return branches.choose(self, condition, then, otherwise)
 
-    def fails(self, condition: Any, reason: str = "an assertion fails") -> bool:
-        """Whether the condition is known to be false. If only the run can tell, it will check."""
-        if isinstance(condition, bool):
-            return not condition
-        ops.assert_(self.tracer.value_of(condition), message=reason)
-        return False
-
-    def assume(self, condition: Any, reason: str) -> None:
-        if condition is False:
-            raise Unsupported(reason)
-        self.fails(condition, reason)
-
-    def guess(self, condition: Any, likely: bool, reason: str) -> bool:
-        """Settle on one outcome, which the run checks. Outside loops, the other can be compiled."""
-        if isinstance(condition, bool):
-            return condition
-        if not self.rolling:
-            number = self._guesses_made
-            self._guesses_made += 1
-            self.guesses += [likely] * (number == len(self.guesses))
-            likely, reason = self.guesses[number], speculation.message(number, reason)
-        self.suppose(condition, likely, reason)
-        return likely
-
-    def suppose(self, condition: Any, holds: bool, reason: str) -> None:
-        self.assume(condition if holds else self.negate(condition), reason)
-        self.note(condition, holds)
-
-    def note(self, condition: Any, holds: bool) -> None:
-        """From here to the end of the block, the condition is known."""
-        value = self.tracer.value_of(condition)
-        self._known.setdefault(value, []).append((builder().block, holds))
-
-    def recall(self, condition: Value) -> Value | bool:
-        for block, holds in self._known.get(condition, ()):
-            if block in open_blocks():
-                return holds
-        return condition
+    # Errors.
 
     def was_raising(self, error: BaseException) -> bool:
         """Whether the error is the user's own, or came up while theirs was being worded."""
@@ -300,17 +254,6 @@ class Capture(Sealed):
             raise Unsupported(f"it catches an error from a tensor operation: {error}")
         if isinstance(error, NameError) and self.suspects:
             raise Unsupported(f"it catches a NameError after a loop: {error}")
-
-    @contextlib.contextmanager
-    def inside(self, body: Trials | None) -> Iterator[None]:
-        self.rolling.append(body)
-        try:
-            yield
-        finally:
-            self.rolling.pop()
-
-    def branching(self) -> contextlib.AbstractContextManager[Any]:
-        return self.inside(None) if self.rolling else _NO_CONTEXT
 
 
 class _WatchedMemory(Memory):
@@ -349,5 +292,4 @@ class Callback(Sealed):
         return self.capture.call(self.function, *args, **kwargs)
 
 
-_NO_CONTEXT = contextlib.nullcontext()
 _STANDS_FOR: dict[type, type] = {Proxy: torch.Tensor, Range: range, Text: str}

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture.calling import natives, recipes
+from autodiff.capture.calling import recipes
 from autodiff.capture.calling.models import Model, models
 from autodiff.capture.control import positions, segments
 from autodiff.capture.control.segments import Segment, has_runs
-from autodiff.capture.objects import containers, iteration, operators
-from autodiff.capture.objects.iteration import Lazy
+from autodiff.capture.objects import adapters, containers, iteration, operators
+from autodiff.capture.objects.steps import Lazy, Steps, is_rollable
 from autodiff.capture.tensors.numbers import Number
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 def _iter(capture: Capture, item: Any, *sentinel: Any) -> Any:
     if sentinel:
         return NotImplemented
-    if iteration.is_rollable(item) and not isinstance(item, Lazy):
-        return iteration.mapped(capture, types.GeneratorType, lambda element: element, item)
+    if is_rollable(item) and not isinstance(item, Lazy):
+        return adapters.mapped(capture, types.GeneratorType, lambda element: element, item)
     return iteration.iterate(capture, item)
 
 
@@ -57,8 +57,8 @@ def _frozenset(capture: Capture, iterable: Any = ()) -> frozenset[Any]:
 
 @models(map)
 def _map(capture: Capture, function: Any, *iterables: Any) -> Any:
-    rows = iteration.zip_(capture, *iterables)
-    return iteration.mapped(capture, map, lambda row: capture.call(function, *row), rows)
+    rows = adapters.zip_(capture, *iterables)
+    return adapters.mapped(capture, map, lambda row: capture.call(function, *row), rows)
 
 
 @models(filter)
@@ -78,14 +78,14 @@ def _chain(capture: Capture, *iterables: Any) -> Any:
 def _islice(capture: Capture, iterable: Any, *bounds: Any) -> Any:
     if isinstance(iterable, (torch.Tensor, range)) or has_runs(iterable):
         part = operators.get_item(capture, iterable, slice(*bounds))
-        return iteration.mapped(capture, itertools.islice, lambda item: item, part)
+        return adapters.mapped(capture, itertools.islice, lambda item: item, part)
     return itertools.islice(iteration.iterate(capture, iterable), *map(capture.key, bounds))
 
 
 @models(itertools.pairwise)
 def _pairwise(capture: Capture, items: Any) -> Any:
     if isinstance(items, torch.Tensor) or has_runs(items):
-        return iteration.zip_(capture, items, operators.get_item(capture, items, slice(1, None)))
+        return adapters.zip_(capture, items, operators.get_item(capture, items, slice(1, None)))
     return itertools.pairwise(iteration.iterate(capture, items))
 
 
@@ -103,7 +103,7 @@ models(itertools.accumulate)(lambda capture, *a, **k: capture.call(recipes.accum
 def _count(capture: Capture, start: Any = 0, step: Any = 1) -> Any:
     counter = capture.call(recipes.count, start, step)
     if isinstance(counter, Lazy) and all(capture.visible_type(n) is int for n in (start, step)):
-        counter.offer(endless=iteration.Steps(None, lambda index: start + index * step))
+        counter.offer(endless=Steps(None, lambda index: start + index * step))
     return counter
 
 
@@ -120,7 +120,7 @@ def _reduce(capture: Capture, function: Any, iterable: Any, *initial: Any) -> An
 @models(sum)
 def _sum(capture: Capture, iterable: Any, start: Any = 0) -> Any:
     for item in iteration.to_list(capture, iterable):
-        if isinstance(item, Segment) and _adds_up(item):
+        if isinstance(item, Segment) and is_flat(item):
             if not capture.guess(item.count(capture) > 0, True, "a list that is summed is empty"):
                 continue
             total = item.total(capture)
@@ -131,7 +131,8 @@ def _sum(capture: Capture, iterable: Any, start: Any = 0) -> Any:
     return start
 
 
-def _adds_up(segment: Segment) -> bool:
+def is_flat(segment: Segment) -> bool:
+    """Whether each item is one tensor or one number."""
     return segment.template is None or segment.template.nodes == [0]
 
 
@@ -184,78 +185,3 @@ def _sorted(capture: Capture, iterable: Any, key: Any = None, reverse: bool = Fa
 @models(dict)
 def _dict(capture: Capture, source: Any = (), /, **more: Any) -> Any:
     return {**containers.as_dict(capture, source), **more}
-
-
-# Torch functions of lists.
-
-
-def _joining(join: Model) -> Model:
-    def model(capture: Capture, tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if type(tensors) not in (list, tuple) or "out" in kwargs or not has_runs(tensors):
-            return NotImplemented
-        if capture.fails(segments.length(capture, tensors) > 0, "a list that is joined is empty"):
-            return NotImplemented
-        return join(capture, capture.items(tensors), *args, *kwargs.values())
-
-    return model
-
-
-models(torch.stack)(_joining(segments.stack))
-models(torch.cat, torch.concat, torch.concatenate)(_joining(segments.concatenate))
-
-
-def _stack_rows(capture: Capture, items: Any) -> Any:
-    rank = segments.item_at(capture, items, 0).dim()
-    return (
-        NotImplemented
-        if rank == 0
-        else (segments.stack if rank == 1 else segments.concatenate)(capture, items)
-    )
-
-
-def _stack_columns(capture: Capture, items: Any) -> Any:
-    rank = segments.item_at(capture, items, 0).dim()
-    return (
-        segments.stack(capture, items)
-        if rank == 0
-        else segments.concatenate(capture, items, min(rank - 1, 1))
-    )
-
-
-models(torch.vstack, torch.row_stack)(_joining(_stack_rows))
-models(torch.hstack)(_joining(_stack_columns))
-
-
-@models(torch.split, torch.Tensor.split)
-def _split(capture: Capture, *args: Any, **kwargs: Any) -> Any:
-    if len(args) < 2 or not isinstance(args[1], int):
-        return NotImplemented
-    return iteration.split(capture, *args, **kwargs)
-
-
-@models(torch.autograd.grad)
-def _grad(capture: Capture, outputs: Any = (), inputs: Any = (), *args: Any, **kwargs: Any) -> Any:
-    """An item of a long list is made anew whenever it is read, so each is read just once."""
-    outputs, inputs = capture.expose(outputs), capture.expose(inputs)
-    sides = [[side] if isinstance(side, torch.Tensor) else side for side in (outputs, inputs)]
-    if all(isinstance(side, (list, tuple)) for side in sides):
-        capture.lineage.check_gradient(*sides)
-    return natives.call_torch(capture, torch.autograd.grad, (outputs, inputs, *args), kwargs)
-
-
-@models(torch.Tensor.register_hook)
-def _register_hook(capture: Capture, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    capture.lineage.check_hook(tensor)
-    return NotImplemented
-
-
-@models(torch.tensor, torch.as_tensor)
-def _tensor(capture: Capture, data: Any = None, **options: Any) -> Any:
-    whole = segments.joined(capture, capture.items(data)) if has_runs(data) else None
-    if whole is None or not _adds_up(whole) or whole.stacks[0].dim() != 1:
-        return NotImplemented
-    values = whole.stacks[0].detach()
-    if whole.template is not None and values.dtype.is_floating_point:
-        options.setdefault("dtype", torch.get_default_dtype())
-    wanted = options.pop("requires_grad", False)
-    return values.to(**options, copy=True).requires_grad_(wanted)

@@ -20,7 +20,15 @@ import torch
 from torch import nn
 
 from autodiff.capture.calling import natives, opaque
-from autodiff.capture.objects import attributes, iteration, operators, places
+from autodiff.capture.objects import (
+    adapters,
+    attributes,
+    iteration,
+    operators,
+    pieces,
+    places,
+    ranges,
+)
 from autodiff.capture.objects.formatting import format_value, formatted
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import assemble, is_atom
@@ -58,10 +66,10 @@ for _callee in (
 
 for _callee, _model in (
     (len, operators.length),
-    (range, iteration.make_range),
-    (zip, iteration.zip_),
-    (enumerate, iteration.enumerate_),
-    (reversed, iteration.reversed_),
+    (range, ranges.make_range),
+    (zip, adapters.zip_),
+    (enumerate, adapters.enumerate_),
+    (reversed, adapters.reversed_),
     (list, iteration.to_list),
     (operator.getitem, operators.get_item),
     (operator.setitem, operators.set_item),
@@ -73,10 +81,10 @@ for _callee, _model in (
     (nn.Module.__getattr__, attributes.module_lookup),
     (nn.Module.__setattr__, attributes.module_store),
     (warnings.warn, natives.warn),
-    (torch.unbind, iteration.unbind),
-    (torch.Tensor.unbind, iteration.unbind),
-    (torch.chunk, iteration.chunk),
-    (torch.Tensor.chunk, iteration.chunk),
+    (torch.unbind, pieces.unbind),
+    (torch.Tensor.unbind, pieces.unbind),
+    (torch.chunk, pieces.chunk),
+    (torch.Tensor.chunk, pieces.chunk),
 ):
     models(_callee)(_model)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextvars
 import logging
-import random
 import sys
 import threading
 import types
@@ -16,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from autodiff.capture.calling import opaque
+from autodiff.capture.calling import draws, opaque
 from autodiff.capture.objects import places
-from autodiff.capture.objects.structure import is_atom, take_apart
-from autodiff.capture.tensors.host import Source, Unsupported
+from autodiff.capture.objects.structure import take_apart
+from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 
 if TYPE_CHECKING:
@@ -29,6 +28,14 @@ MUTABLE_CONTAINERS = (
     *(list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque),
 )
 
+# Modules of torch whose Python code runs as it is: the tracer sees all that matters in them.
+TRACED_MODULES = {
+    *("torch._tensor", "torch.autograd.function", "torch.autograd.grad_mode", "torch._ops"),
+    *("torch.amp.autocast_mode", "torch.cpu.amp.autocast_mode", "torch.cuda.amp.autocast_mode"),
+    *("torch._jit_internal", "torch.jit._trace", "torch.overrides", "torch.utils._device"),
+    *("torch.cuda", "torch.compiler", "torch.fx._symbolic_trace", "torch.onnx"),
+    *("torch.autograd.profiler", "torch.utils._python_dispatch"),
+}
 _PURE_MODULES = {
     *("builtins", "math", "cmath", "_operator", "operator", "itertools", "functools", "_functools"),
     *("collections", "_collections", "re", "_sre", "_abc", "_bisect", "types", "weakref"),
@@ -43,12 +50,8 @@ _IMPURE_NAMES = {
 _REFLECTIVE_MODULES = {"abc", "enum", "inspect", "typing", "re", "importlib", "packaging"}
 _IMPURE_MODULES = {"random", "threading", "subprocess", "tempfile", "socket", "pathlib", "tqdm"}
 _LOGGING = {"debug", "info", "warning", "error", "critical", "log"}
-_DRAWS = {
-    **dict.fromkeys(("random", "uniform", "gauss", "normalvariate", "expovariate"), float),
-    **dict.fromkeys(("betavariate", "rand", "randn", "normal", "beta", "random_sample"), float),
-    **dict.fromkeys(("randint", "randrange"), int),
-}
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_SCOPED_STATE = ("grad_enabled", "autocast", "sdp")  # Settings that the tracer follows.
+_TRACED_STATE = {"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"}
 _SHOWN: dict[str, dict[Any, Any]] = {}  # For each file, the warnings that were given already.
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
@@ -65,7 +68,7 @@ def call_native(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]
     owner = getattr(callee, "__self__", None)
     if isinstance(callee, (types.MethodDescriptorType, types.WrapperDescriptorType)) and args:
         owner = args[0]
-    if args and isinstance(args[0], _GENERATORS):
+    if args and isinstance(args[0], draws.GENERATORS):
         owner = args[0]
     if callee is torch.device:
         with capture.tracer.suspended():
@@ -74,8 +77,10 @@ def call_native(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]
         return call_torch(capture, callee, args, kwargs)
     if not callable(callee):
         raise TypeError(f"'{capture.visible_type(callee).__name__}' object is not callable")
-    if isinstance(owner, _GENERATORS):
-        return _draw(capture, owner, name, args[1:] if args and args[0] is owner else args, kwargs)
+    if isinstance(owner, draws.GENERATORS):
+        return draws.draw(
+            capture, owner, name, args[1:] if args and args[0] is owner else args, kwargs
+        )
     if isinstance(callee, weakref.ref) and (source := capture.outside.source_of(callee)):
         return capture.outside.track(callee(), f"{source.code}()", source.path)
     if isinstance(owner, contextvars.ContextVar):
@@ -91,12 +96,7 @@ def call_native(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]
     if name in _IMPURE_NAMES or module not in (*_PURE_MODULES, "torch"):
         raise Unsupported(f"`{name}` from `{module}` may do or give something else in every call")
     if module == "torch":
-        if name.lstrip("_").startswith("set_") and not any(word in name for word in _SCOPED_STATE):
-            raise Unsupported(f"`{name}` changes a setting of torch")
-        if name.startswith(("_get_", "is_", "get_")) and not args and name not in _TRACED_STATE:
-            return _ask_each_call(capture, callee, args, kwargs)
-        replacement = capture.tracer.replacement(callee)
-        return call_torch(capture, replacement or callee, args, kwargs)
+        return _call_native_of_torch(capture, callee, name, args, kwargs)
     if any(isinstance(arg, (Number, torch.Tensor)) for arg in args) and not kwargs:
         result = capture.tracer.numbers.apply(callee, *args)
         if result is not NotImplemented:
@@ -104,8 +104,14 @@ def call_native(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]
     return opaque.call_pure(capture, callee, args, kwargs, wants_numbers=module == "numpy")
 
 
-_SCOPED_STATE = ("grad_enabled", "autocast", "sdp")
-_TRACED_STATE = {"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"}
+def _call_native_of_torch(
+    capture: Capture, callee: Any, name: str, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    if name.lstrip("_").startswith("set_") and not any(word in name for word in _SCOPED_STATE):
+        raise Unsupported(f"`{name}` changes a setting of torch")
+    if name.startswith(("_get_", "is_", "get_")) and not args and name not in _TRACED_STATE:
+        return _ask_each_call(capture, callee, args, kwargs)
+    return call_torch(capture, capture.tracer.replacement(callee) or callee, args, kwargs)
 
 
 def _module_of(callee: Any, owner: Any) -> str:
@@ -125,8 +131,8 @@ def call_standard(capture: Capture, function: Any, args: Any, kwargs: dict[str, 
     """An installed Python function that is not to be followed. Else `NotImplemented`."""
     module, name = function.__globals__.get("__name__", ""), function.__name__
     package = module.partition(".")[0]
-    if args and isinstance(args[0], _GENERATORS):
-        return _draw(capture, args[0], name, args[1:], kwargs)
+    if args and isinstance(args[0], draws.GENERATORS):
+        return draws.draw(capture, args[0], name, args[1:], kwargs)
     if name in _LOGGING and package == "logging":
         return capture.replay(function, args, kwargs)
     if args and isinstance(args[0], logging.Logger) and name.endswith("_once"):
@@ -186,28 +192,6 @@ def _raises(question: Any) -> bool:
     except LookupError:
         return True
     return False
-
-
-def _draw(capture: Capture, generator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A single number from Python's or NumPy's generator, drawn again before each run."""
-    source = capture.outside.source_of(generator) or _default_generator(capture, generator)
-    args = [arg.specialize() if isinstance(arg, Number) else arg for arg in args]
-    if name == "choice" and isinstance(generator, random.Random) and len(args) == 1:
-        count = len(items := capture.items(args[0]))
-        if all(type(item) is float for item in items):
-            table = torch.tensor(items, dtype=torch.float64, device="cpu")
-            return table[_draw(capture, generator, "randrange", (count,), {})].item()
-    scalar = isinstance(generator, random.Random) or len(args) <= (0 if "rand" in name else 2)
-    scalar = scalar or (name == "randint" and len(args) <= 2)
-    if source is None or name not in _DRAWS or kwargs or not scalar or not all(map(is_atom, args)):
-        raise Unsupported(f"the random draw `{name}` cannot be made again for each call")
-    listed = ", ".join(map(capture.outside.guards.constant, args))
-    return capture.draw(source, f"{source.code}.{name}({listed})", _DRAWS[name])
-
-
-def _default_generator(capture: Capture, generator: Any) -> Source | None:
-    is_default = generator is random.random.__self__ or generator is np.random.rand.__self__  # type: ignore[attr-defined]
-    return capture.outside.fix(generator, "the random generator") if is_default else None
 
 
 def warn(capture: Capture, message: Any, category: Any = None, *_: Any, **__: Any) -> None:

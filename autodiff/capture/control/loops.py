@@ -16,7 +16,7 @@ from autodiff.capture.control.templates import Mismatch, TooEarly, needs_number
 from autodiff.capture.control.trials import Counted, Once, Plain, Trials
 from autodiff.capture.objects import iteration
 from autodiff.capture.objects.guards import is_library_file
-from autodiff.capture.objects.iteration import Lazy, Steps
+from autodiff.capture.objects.steps import Lazy, Steps, is_long_table, is_rollable, steps_of
 from autodiff.capture.rewriting.liveness import Exits, Site
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.ir.errors import Location
@@ -67,11 +67,11 @@ class SourceLoop:
 
     def over(self, iterable: Any) -> None:
         capture = self.capture
-        if not iteration.is_rollable(iterable):
-            if not iteration.is_long_table(iterable):
+        if not is_rollable(iterable):
+            if not is_long_table(iterable):
                 return self._plainly(iteration.iterate(capture, iterable))
             self.is_optional = True
-        steps = iteration.steps_of(capture, iterable)
+        steps = steps_of(capture, iterable)
         if isinstance(iterable, Lazy) and iterable.way("push") and not self.site.returns:
             self._consume(iterable)
         elif steps is not None:

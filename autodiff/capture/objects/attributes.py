@@ -119,15 +119,13 @@ def class_member(capture: Capture, order: tuple[type, ...], name: str) -> Any:
     """The first class's own entry for `name`, unbound."""
     for owner in order:
         member = owner.__dict__.get(name, MISSING)
-        trusted = not places.is_python_class(owner) or is_framework(owner.__module__)
-        if owner in capture.own_classes:
-            pass
-        elif trusted and (member is MISSING or hasattr(type(member), "__get__")):
-            if isinstance(member, types.FunctionType):
-                capture.outside.fix(member, name)
-        else:
+        is_older = owner not in capture.own_classes
+        is_data = member is not MISSING and not hasattr(type(member), "__get__")
+        if _is_users(capture, owner) or (is_older and is_data):
             capture.outside.fix(owner, owner.__name__)
             member = capture.outside.read(owner, name, capture.in_user_code())
+        elif is_older and isinstance(member, types.FunctionType):
+            capture.outside.fix(member, name)
         if member is not MISSING:
             return member
     return MISSING

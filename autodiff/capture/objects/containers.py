@@ -13,6 +13,7 @@ from autodiff.capture.control import positions, segments
 from autodiff.capture.control.templates import TooEarly
 from autodiff.capture.objects import iteration, places
 from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.steps import table_item
 from autodiff.capture.objects.structure import assemble, take_apart
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
@@ -109,7 +110,7 @@ class _Sequence(_Container):
             )
             return tuple(part) if self.base is tuple else part
         if isinstance(key, Number):
-            return iteration.table_item(capture, found, key)
+            return table_item(capture, found, key)
         return segments.item_at(capture, found, key) if segments.has_runs(found) else found[key]
 
     def _is_tail(self, key: Any) -> bool:

@@ -10,9 +10,10 @@ import torch
 
 from autodiff.capture.calling import opaque
 from autodiff.capture.control.either import splits
-from autodiff.capture.objects import containers, formatting, iteration, places, text
-from autodiff.capture.objects.iteration import Range
+from autodiff.capture.objects import containers, formatting, iteration, places, ranges, text
 from autodiff.capture.objects.places import MISSING
+from autodiff.capture.objects.ranges import Range
+from autodiff.capture.objects.steps import is_number_array
 from autodiff.capture.objects.structure import ATOMS, is_same
 from autodiff.capture.objects.text import Text
 from autodiff.capture.tensors.numbers import Number
@@ -44,10 +45,10 @@ def _overrides(item: Any, method: str) -> bool:
 def binary(capture: Capture, kind: str, left: Any, right: Any) -> Any:
     if kind in ("Is", "IsNot"):
         same = identical(capture, left, right)
-        return same if kind == "Is" else negate(capture, same)
+        return same if kind == "Is" else capture.negate(same)
     if kind in ("In", "NotIn"):
         found = contains(capture, right, left)
-        return found if kind == "In" else negate(capture, found)
+        return found if kind == "In" else capture.negate(found)
     name = ARITHMETIC.get(kind) or COMPARISONS[kind]
     function = getattr(operator, f"__{name}__")
     if name in ("eq", "ne") and any(side is None or type(side) is str for side in (left, right)):
@@ -67,7 +68,7 @@ def binary(capture: Capture, kind: str, left: Any, right: Any) -> Any:
     if any(_overrides(owner, method) for owner, method, _ in attempts):
         return _dispatch(capture, name, attempts)
     if name == "ne" and any(_overrides(side, "__eq__") for side in (left, right)):
-        return negate(capture, binary(capture, "Eq", left, right))
+        return capture.negate(binary(capture, "Eq", left, right))
     if name in _SEQUENCE_OPERATORS:
         for owner, method, other in attempts[: 2 if name == "mul" else 1]:
             if type(owner) in (list, tuple) and not isinstance(other, (torch.Size, torch.Tensor)):
@@ -126,15 +127,11 @@ def in_place(capture: Capture, kind: str, left: Any, right: Any) -> Any:
 @splits
 def unary(capture: Capture, kind: str, operand: Any) -> Any:
     if kind == "Not":
-        return negate(capture, truth(capture, operand))
+        return capture.negate(truth(capture, operand))
     method = f"__{_UNARY[kind]}__"
     if _overrides(operand, method):
         return capture.call_method(operand, method)
     return getattr(operator, method)(operand)
-
-
-def negate(capture: Capture, condition: Any) -> Any:
-    return not condition if isinstance(condition, bool) else capture.apply(operator.not_, condition)
 
 
 def identical(capture: Capture, left: Any, right: Any) -> Any:
@@ -190,7 +187,7 @@ def length(capture: Capture, item: Any) -> Any:
     if isinstance(item, torch.Tensor):
         return capture.tracer.length(item)
     if isinstance(item, Range):
-        return iteration.range_length(capture, item)
+        return ranges.range_length(capture, item)
     if isinstance(item, torch.Size) or not (places.base_of(item) or _overrides(item, "__len__")):
         return len(capture.concrete(item))
     return capture.call_method(item, "__len__")
@@ -201,8 +198,8 @@ def get_item(capture: Capture, owner: Any, key: Any) -> Any:
     if isinstance(owner, torch.Tensor):
         return owner[capture.expose(key)]
     if isinstance(owner, Range) or (isinstance(owner, range) and isinstance(key, Number)):
-        return iteration.range_item(capture, owner, key)
-    if isinstance(key, Number) and not key.is_backed and iteration.is_number_array(owner):
+        return ranges.range_item(capture, owner, key)
+    if isinstance(key, Number) and not key.is_backed and is_number_array(owner):
         return get_item(capture, torch.tensor(owner, device="cpu"), key).item()
     if type(owner) in (list, tuple, dict):
         return containers.call_method(capture, "__getitem__", owner, key)

@@ -62,6 +62,15 @@ def is_atom(item: Any) -> bool:
     return type(item) in ATOMS or isinstance(item, np.generic)
 
 
+def is_permanent(item: Any) -> bool:
+    """Whether no call makes this object afresh, as it does a closure or a bound method."""
+    if isinstance(item, types.BuiltinFunctionType):
+        return item.__self__ is None or isinstance(item.__self__, (types.ModuleType, type))
+    if isinstance(item, types.FunctionType):
+        return "<" not in item.__code__.co_qualname
+    return type(item) is object or isinstance(item, FIXED)
+
+
 def is_same(left: Any, right: Any) -> bool:
     """Whether no program could tell the two apart, `is` aside."""
     if left is right:

@@ -9,12 +9,12 @@ from types import CodeType
 from typing import NamedTuple
 
 from autodiff.capture.rewriting.source import class_name_of, definition_of
+from autodiff.capture.rewriting.syntax import SCOPES, blocks_of
 from autodiff.ir.errors import Location
 
 Names = frozenset[str]
 _NOTHING: Names = frozenset()
 _EXHAUSTING = {"sum", "list", "tuple", "max", "min", "any", "all", "sorted", "dict", "OrderedDict"}
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
 class Exits(NamedTuple):
@@ -43,7 +43,7 @@ class Liveness:
             self.always.update(code.co_varnames, code.co_cellvars)
 
     def _find_always(self, node: ast.AST, consumed: bool = False) -> None:
-        if isinstance(node, _SCOPES):
+        if isinstance(node, SCOPES):
             self.always |= self._read(node) - _parameters(node)
         elif isinstance(node, ast.GeneratorExp) and not consumed:
             self.always |= self._read(node)
@@ -95,8 +95,8 @@ class Liveness:
             case ast.With(items, body):
                 return self._block(body, exits).union(*map(self._read, items))
         live = self._read(node).union(*exits)
-        if not isinstance(node, _SCOPES):
-            for block in _blocks(node):
+        if not isinstance(node, SCOPES):
+            for block in blocks_of(node):
                 self._block(block, exits._replace(normal=live))
         return live
 
@@ -176,10 +176,3 @@ def _reads(node: ast.AST) -> Iterator[str]:
             yield part.target.id
         elif isinstance(part, ast.Nonlocal):
             yield from part.names
-
-
-def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
-    for field in ("body", "orelse", "finalbody"):
-        yield getattr(node, field, [])
-    for clause in (*getattr(node, "handlers", ()), *getattr(node, "cases", ())):
-        yield clause.body

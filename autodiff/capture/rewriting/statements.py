@@ -8,22 +8,24 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 from autodiff.capture.rewriting.expressions import FRAME, ExpressionRewriter, shape_of
+from autodiff.capture.rewriting.generators import Push, push_items
 from autodiff.capture.rewriting.liveness import Site, mangle
 from autodiff.capture.rewriting.source import (
-    Definition,
     compile_definition,
     definition_of,
     nested_identities,
 )
-
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_YIELDS = (ast.Yield, ast.YieldFrom)
-_ENDINGS = (ast.Return, ast.Break, ast.Continue, ast.Raise)
+from autodiff.capture.rewriting.syntax import (
+    ENDINGS,
+    may_jump,
+    only_arm_that_goes_on,
+    own_statements,
+)
 
 
 class Rewritten(NamedTuple):
@@ -39,7 +41,7 @@ def rewrite(code: CodeType, pushes: bool = False) -> Rewritten | None:
     can be rolled. That gives None unless it has a loop, and only ever yields in a plain statement.
     """
     tree = definition_of(code)
-    if tree is None or (pushes and not _push_items(tree)):
+    if tree is None or (pushes and not push_items(tree)):
         return None
     rewriter = StatementRewriter(code, bool(code.co_flags & inspect.CO_GENERATOR) and not pushes)
     rewriter.locate(tree)
@@ -52,6 +54,8 @@ def rewrite(code: CodeType, pushes: bool = False) -> Rewritten | None:
 
 
 class StatementRewriter(ExpressionRewriter):
+    """With `outlines`, loops and branches become parts. Otherwise they stay in place."""
+
     def __init__(self, code: CodeType, yields: bool) -> None:
         names = {*code.co_varnames, *code.co_cellvars}
         super().__init__(code, {name for name in names if not name.startswith("@")})
@@ -59,16 +63,16 @@ class StatementRewriter(ExpressionRewriter):
         self.parts = 0
 
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        statements = list(_own_statements(body))
+        statements = list(own_statements(body))
         # A `yield` cannot move into another function, and a part cannot cancel an exception.
         self.outlines = (
             not self.yields
             and any(isinstance(node, (ast.If, ast.For, ast.While)) for node in statements)
-            and not any(_jumps(getattr(node, "finalbody", [])) for node in statements)
+            and not any(may_jump(getattr(node, "finalbody", [])) for node in statements)
         )
         self.local_names -= self._comprehension_only(body)
         if not self.outlines:
-            return self.block(body) or [self.make(ast.Pass)]
+            return self._nonempty(body)
         whole, name = self.part(body)
         # An annotation makes a name local without giving it a value.
         declarations = [
@@ -116,14 +120,13 @@ class StatementRewriter(ExpressionRewriter):
         for at, node in enumerate(statements):
             self.locate(node)
             rest = list(statements[at + 1 :])
-            if not (self.outlines and _jumps([node])):
+            if not (self.outlines and may_jump([node])):
                 done += self._statement(node, node, jumps=False)
                 continue
-            if isinstance(node, ast.If) and rest and _ends(node.body) != _ends(node.orelse):
-                # The rest of the block only runs after one arm, so it belongs to that arm.
-                (node.orelse if _ends(node.body) else node.body).extend(rest)
+            if rest and (arm := only_arm_that_goes_on(node)) is not None:
+                arm.extend(rest)  # It only runs after that arm.
                 done += self._statement(node, rest[-1], jumps=True)
-            elif rest and not isinstance(node, _ENDINGS):
+            elif rest and not isinstance(node, ENDINGS):
                 site = self.site(node, rest[-1])
                 head, head_name = self.define(self._statement(node, node, jumps=True))
                 tail, tail_name = self.part(rest)
@@ -146,7 +149,7 @@ class StatementRewriter(ExpressionRewriter):
         if isinstance(node, ast.For):
             bind = self.visit(self.make(ast.Assign, [node.target], _Plain(self.name("@item"))))
             hook, head = "for_loop", self.visit(node.iter)
-            self.sites[site].returns = _jumps(node.body, ast.Return)
+            self.sites[site].returns = may_jump(node.body, ast.Return)
             body, body_name = self.part(node.body, "@item", first=[bind])
             definitions = [body]
         elif isinstance(node, ast.While):
@@ -214,7 +217,7 @@ class StatementRewriter(ExpressionRewriter):
 
     def visit_Try(self, node: ast.Try | ast.TryStar) -> Any:
         before: list[ast.stmt] = []
-        if self.outlines and node.orelse and _jumps(node.body):
+        if self.outlines and node.orelse and may_jump(node.body):
             site = self.site(node, node)
             (body, body_name), (orelse, else_name) = self.part(node.body), self.part(node.orelse)
             before = [body, orelse]
@@ -313,7 +316,7 @@ class StatementRewriter(ExpressionRewriter):
     def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> Any:
         return node
 
-    def visit__Push(self, node: _Push) -> Any:
+    def visit_Push(self, node: Push) -> Any:
         hook = "push_all" if isinstance(node.source, ast.YieldFrom) else "push"
         return self.hook(hook, node.source.value and self.visit(node.source.value))
 
@@ -328,65 +331,8 @@ class _Plain(ast.expr):
         self.expression = expression
 
 
-class _Push(ast.expr):
-    """Stands for a `yield`. It is true if the consumer has left its loop."""
-
-    def __init__(self, source: ast.Yield | ast.YieldFrom) -> None:
-        self.source = source
-
-
-def _push_items(tree: Definition) -> bool:
-    if isinstance(tree, ast.Lambda):
-        return False
-    statements = list(_own_statements(tree.body))
-    plain = [n for n in statements if isinstance(n, ast.Expr) and isinstance(n.value, _YIELDS)]
-    if len(plain) != sum(isinstance(node, _YIELDS) for node in ast.walk(tree)):
-        return False
-    kinds = {type(node) for node in statements}
-    if kinds & {ast.Try, ast.TryStar, ast.With} or not kinds & {ast.For, ast.While}:
-        return False
-    for node in plain:
-        leave = ast.copy_location(ast.Return(None), node)
-        vars(node).update(test=_Push(vars(node).pop("value")), body=[leave], orelse=[])
-        node.__class__ = ast.If  # type: ignore[assignment]
-    return True
-
-
 def _copy(node: ast.expr) -> ast.expr:
+    """Of a dotted name."""
     if isinstance(node, ast.Attribute):
         return ast.copy_location(ast.Attribute(_copy(node.value), node.attr, ast.Load()), node)
     return node
-
-
-def _children(node: ast.AST) -> Iterator[ast.stmt]:
-    for field in ("body", "orelse", "finalbody"):
-        yield from getattr(node, field, ())
-    for clause in (*getattr(node, "handlers", ()), *getattr(node, "cases", ())):
-        yield from clause.body
-
-
-def _own_statements(block: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
-    for node in block:
-        yield node
-        if not isinstance(node, _SCOPES):
-            yield from _own_statements(list(_children(node)))
-
-
-def _jumps(block: Sequence[ast.stmt], kinds: Any = (ast.Return, ast.Break, ast.Continue)) -> bool:
-    """Whether a jump may leave the block."""
-    for node in block:
-        if isinstance(node, (ast.For, ast.While)):
-            if _jumps(node.body, ast.Return) or _jumps(node.orelse, kinds):
-                return True
-        elif isinstance(node, kinds):
-            return True
-        elif not isinstance(node, _SCOPES) and _jumps(list(_children(node)), kinds):
-            return True
-    return False
-
-
-def _ends(block: Sequence[ast.stmt]) -> bool:
-    """Whether the block never falls through."""
-    if block and isinstance(last := block[-1], ast.If):
-        return _ends(last.body) and _ends(last.orelse)
-    return bool(block) and isinstance(block[-1], _ENDINGS)

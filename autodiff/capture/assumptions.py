@@ -1,0 +1,88 @@
+"""Conditions that only the run can decide, and that capture goes on without knowing."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from autodiff.capture.control import speculation
+from autodiff.capture.control.speculation import Guesses
+from autodiff.capture.control.trials import Trials
+from autodiff.capture.objects.structure import Sealed
+from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.memory import open_blocks
+from autodiff.capture.tensors.numbers import Number
+from autodiff.capture.tensors.tracer import Tracer
+from autodiff.ir import ops
+from autodiff.ir.builder import builder
+from autodiff.ir.graph import Block, Value
+
+
+class Assumptions(Sealed):
+    """Each assumption becomes a check in the graph. `guesses` are outcomes to try first."""
+
+    tracer: Tracer
+
+    def __init__(self, guesses: Guesses) -> None:
+        self.guesses, self._guesses_made = list(guesses), 0
+        self.rolling: list[Trials | None] = []  # None is a branch within the loop before it.
+        self._known: dict[Value, list[tuple[Block, bool]]] = {}
+
+    def negate(self, condition: Any) -> Any:
+        if isinstance(condition, (torch.Tensor, Number)):
+            return self.tracer.numbers.apply(operator.not_, condition)
+        return not condition
+
+    def fails(self, condition: Any, reason: str = "an assertion fails") -> bool:
+        """Whether the condition is known to be false. If only the run can tell, it will check."""
+        if isinstance(condition, bool):
+            return not condition
+        ops.assert_(self.tracer.value_of(condition), message=reason)
+        return False
+
+    def assume(self, condition: Any, reason: str) -> None:
+        if condition is False:
+            raise Unsupported(reason)
+        self.fails(condition, reason)
+
+    def guess(self, condition: Any, likely: bool, reason: str) -> bool:
+        """Settle on one outcome, which the run checks. Outside loops, the other can be compiled."""
+        if isinstance(condition, bool):
+            return condition
+        if not self.rolling:
+            number = self._guesses_made
+            self._guesses_made += 1
+            self.guesses += [likely] * (number == len(self.guesses))
+            likely, reason = self.guesses[number], speculation.message(number, reason)
+        self.suppose(condition, likely, reason)
+        return likely
+
+    def suppose(self, condition: Any, holds: bool, reason: str) -> None:
+        self.assume(condition if holds else self.negate(condition), reason)
+        self.note(condition, holds)
+
+    def note(self, condition: Any, holds: bool) -> None:
+        """From here to the end of the block, the condition is known."""
+        value = self.tracer.value_of(condition)
+        self._known.setdefault(value, []).append((builder().block, holds))
+
+    def recall(self, condition: Value) -> Value | bool:
+        for block, holds in self._known.get(condition, ()):
+            if block in open_blocks():
+                return holds
+        return condition
+
+    @contextlib.contextmanager
+    def inside(self, body: Trials | None) -> Iterator[None]:
+        self.rolling.append(body)
+        try:
+            yield
+        finally:
+            self.rolling.pop()
+
+    def branching(self) -> contextlib.AbstractContextManager[Any]:
+        return self.inside(None) if self.rolling else contextlib.nullcontext()

@@ -1,0 +1,168 @@
+"""Sequences and iterators as a rolled loop reads them: at an index known only at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from autodiff.capture.control import segments
+from autodiff.capture.control.segments import has_runs
+from autodiff.capture.objects.ranges import Range, range_length
+from autodiff.capture.objects.structure import Sealed
+from autodiff.capture.tensors.host import Unsupported
+
+if TYPE_CHECKING:
+    from autodiff.capture.session import Capture
+
+# Stacking a short list so as to index it at run time costs more than unrolling does.
+SHORTEST_TABLE = 9
+_SHORTEST_SEQUENCE = 17
+
+
+class Steps(NamedTuple):
+    """A sequence that can be read at an index which is only known at run time."""
+
+    length: Any
+    item: Callable[[Any], Any]
+
+
+class Lazy(Sealed):
+    """An iterator that a loop can roll, if nothing has been taken from it yet.
+
+    Beside iterating `plain`, it may offer `steps`, a `whole` list, or to `push` its items.
+    """
+
+    def __init__(self, cls: type, plain: Callable[[], Iterator[Any]], **ways: Any) -> None:
+        self.cls, self._plain, self._ways = cls, plain, ways
+        self._started: Iterator[Any] | None = None
+
+    def reachable(self) -> list[Any]:
+        return list(self._ways.values())
+
+    def offer(self, **ways: Any) -> Lazy:
+        self._ways.update(ways)
+        return self
+
+    def way(self, name: str) -> Any:
+        return self._ways.get(name) if self._started is None else None
+
+    def spend(self, is_exhausted: bool) -> None:
+        self._started = iter(()) if is_exhausted else iter(_refuse_reuse, None)
+
+    def steps(self) -> Steps | None:
+        """Asking may use up the iterators that this one draws on, so from then on steps serve."""
+        steps = (way := self.way("steps")) and way()
+        if steps:
+            self._go_by(steps)
+        return steps
+
+    def _go_by(self, steps: Steps) -> None:
+        self._ways = {"steps": lambda: steps}
+        self._plain = lambda: map(steps.item, range(steps.length))
+
+    def take_first(self) -> Any:
+        """`next(self)`, leaving the rest to be rolled if it can be."""
+        steps = self.steps()
+        if steps is None or (steps.length > 0) is not True:
+            return next(self)
+        self._go_by(Steps(steps.length - 1, lambda index: steps.item(index + 1)))
+        return steps.item(0)
+
+    def _iterator(self) -> Iterator[Any]:
+        if self._started is None:
+            self._started = self._plain()
+        return self._started
+
+    def __iter__(self) -> Lazy:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._iterator())
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("send", "throw", "close"):
+            raise AttributeError(f"'{self.cls.__name__}' object has no attribute '{name}'")
+        return getattr(self._iterator(), name)
+
+
+def _refuse_reuse() -> Any:
+    raise Unsupported("an iterator is used again after a loop over it")
+
+
+def is_rollable(item: Any) -> bool:
+    return isinstance(item, (range, Range, torch.Tensor, Lazy)) or has_runs(item)
+
+
+def is_number_array(item: Any) -> bool:
+    """Whether this is a NumPy vector whose items compute as Python's numbers do."""
+    return type(item) is np.ndarray and item.ndim == 1 and item.dtype in (np.float64, np.int64)
+
+
+def is_long_table(item: Any) -> bool:
+    """Whether this looks like data for each step, rather than something for each layer."""
+    if is_number_array(item):
+        return len(item) >= _SHORTEST_SEQUENCE
+    if type(item) not in (list, tuple) or len(item) < _SHORTEST_SEQUENCE:
+        return False
+    first = item[0]
+    is_data = isinstance(first, torch.Tensor) and not isinstance(first, torch.nn.Parameter)
+    return is_data or type(first) in (int, float)
+
+
+def _number_steps(items: list[Any]) -> Steps | None:
+    kind = type(items[0])
+    if kind not in (int, float) or any(type(item) is not kind for item in items):
+        return None
+    first, stride = items[0], items[1] - items[0]
+    if kind is int and all(item == first + at * stride for at, item in enumerate(items)):
+        return Steps(len(items), lambda index: first + index * stride)
+    table = torch.tensor(items, dtype=torch.int64 if kind is int else torch.float64, device="cpu")
+    return Steps(
+        len(items), lambda index: items[index] if isinstance(index, int) else table[index].item()
+    )
+
+
+def steps_of(capture: Capture, item: Any) -> Steps | None:
+    if isinstance(item, (range, Range)):
+        return Steps(range_length(capture, item), lambda index: item.start + index * item.step)
+    if isinstance(item, torch.Tensor):
+        return Steps(capture.tracer.length(item), item.__getitem__) if item.dim() else None
+    if isinstance(item, Lazy):
+        capture.advance(item)
+        return item.steps()
+    if is_number_array(item) and len(item) >= SHORTEST_TABLE:
+        return Steps(len(item), lambda index: capture.item(item, index))
+    if type(item) not in (list, tuple):
+        return None
+    items = capture.outside.items(item)
+    if not has_runs(items) and len(items) < SHORTEST_TABLE:
+        return None
+    if not has_runs(items) and (numbers := _number_steps(items)) is not None:
+        return numbers
+    if (whole := segments.joined(capture, items)) is None:
+        return None
+
+    def item_at(index: Any) -> Any:
+        is_at_hand = isinstance(index, int) and not has_runs(items[: index + 1])
+        return items[index] if is_at_hand else whole.item(capture, index)
+
+    return Steps(whole.count(capture), item_at)
+
+
+def table_item(capture: Capture, items: list[Any], index: Any) -> Any:
+    """`items[index]` for an index that is only known at run time."""
+    if len(items) > 1 and not has_runs(items) and type(items[0]) is float:
+        if all(type(item) is float for item in items):
+            return torch.tensor(items, dtype=torch.float64, device="cpu")[index].item()
+    if items and isinstance(items[0], torch.Tensor) and all(item is items[0] for item in items):
+        if capture.fails(index >= -len(items)) or capture.fails(index < len(items)):
+            raise IndexError("list index out of range")
+        return items[0]
+    trips = next((body.trips for body in reversed(capture.rolling) if body), None)
+    one_step_each = isinstance(trips, int) and trips <= len(items) < SHORTEST_TABLE
+    if has_runs(items) or not one_step_each:
+        return segments.item_at(capture, items, index)
+    return items[index]
