@@ -80,6 +80,7 @@ def _expand_plain_logsumexp(x: Value, dims: Sequence[int], keepdim: bool) -> Val
 def _standardize(x: torch.Tensor, dims: tuple[int, ...], eps: float) -> tuple[torch.Tensor, ...]:
     mean = x.mean(dims, keepdim=True)
     centered = x - mean
+    centered -= centered.mean(dims, keepdim=True)
     variance = centered.square().mean(dims, keepdim=True)
     rstd = (variance + eps).rsqrt()
     return centered * rstd, mean, variance, rstd
@@ -101,6 +102,9 @@ def standardize(
 def _expand_standardize(x: Value, dims: Sequence[int], eps: Any) -> tuple[Value, ...]:
     mean = average(x, dims)
     centered = x - mean
-    variance = average(centered * centered, dims)
+    # Equal elements must give zeros, but the mean is rounded, and `rstd` magnifies what is left.
+    residue = average(centered, dims)
+    excess = ops.minimum(residue * residue, torch.finfo(x.dtype).max)
+    variance = (average(centered * centered, dims) - excess).abs()
     rstd = (variance + eps).rsqrt()
-    return centered * rstd, mean, variance, rstd
+    return (centered - residue) * rstd, mean, variance, rstd

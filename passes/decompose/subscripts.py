@@ -119,6 +119,12 @@ def subscript(x: Value, index: Any) -> Any:
     return indexing.index(view, tensors) if tensors else view
 
 
+def index_tensors(x: Value, index: Any) -> tuple[Value, list[Value | None]]:
+    """For an index that `subscript` takes: `x` after its views, and what then indexes that."""
+    view, tensors, _ = _apply_views(x, _items(x, index) or [])
+    return view, tensors
+
+
 def assign(x: Value, index: Any, value: Any) -> Any:
     """What `x` is after `x[index] = value`, or NotImplemented."""
     items = _items(x, index)

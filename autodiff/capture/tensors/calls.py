@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,32 +14,19 @@ from autodiff.capture.tensors.ambient import default_device
 from autodiff.capture.tensors.arguments import fill, leaves_of, map_leaves, name_of
 from autodiff.capture.tensors.handlers import HANDLERS, handles
 from autodiff.capture.tensors.host import Unsupported
-from autodiff.capture.tensors.layouts import (
-    Layout,
-    Order,
-    channels_order,
-    format_order,
-    pointwise_order,
-)
-from autodiff.capture.tensors.memory import (
-    Arrangement,
-    View,
-    allocate,
-    allocate_after,
-    check_overlap,
-    own_value,
-)
+from autodiff.capture.tensors.layouts import channels_order, format_order
+from autodiff.capture.tensors.memory import View
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.operands import as_source, operand, operands
 from autodiff.capture.tensors.proxy import Proxy
-from autodiff.capture.tensors.views import layout_after, steps_between
+from autodiff.capture.tensors.results import wrap_results
+from autodiff.capture.tensors.viewing import view_or_copy, wrap_subscript, wrap_views
+from autodiff.capture.tensors.writes import check_overlap, rebind, store
 from autodiff.ir import ops
-from autodiff.ir.builder import builder, facts
-from autodiff.ir.errors import ShapeError, UndecidableError
+from autodiff.ir.builder import facts
+from autodiff.ir.errors import UndecidableError
 from autodiff.ir.graph import Value
-from autodiff.ir.sizes import Expr, Size
-from autodiff.ir.types import TensorType
-from autodiff.passes.decompose.table import BY_FUNCTION, Arranged, Decomposition
+from autodiff.passes.decompose.table import BY_FUNCTION, Decomposition
 
 if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
@@ -54,23 +40,6 @@ _NUMPY_NAMES = {
     "x2": "other",
 }
 _AUGMENTED = {f"__i{name}__": f"__{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
-_VIEWS_OF_EACH_ARGUMENT = (
-    "broadcast_tensors",
-    "meshgrid",
-    "atleast_1d",
-    "atleast_2d",
-    "atleast_3d",
-)
-_MAY_RETURN_ITS_ARGUMENT = (
-    "flatten",
-    "broadcast_tensors",
-    "atleast_1d",
-    "atleast_2d",
-    "atleast_3d",
-)
-_MAKES_MANY_VIEWS = ("unbind", "split", "split_with_sizes", "chunk")
-_CONTIGUOUS = torch.contiguous_format
-_NEVER_COPIES = ("view", "view_as")
 _FOLDS_BATCHES = ("matmul", "__matmul__", "linear", "einsum")
 
 
@@ -188,35 +157,22 @@ def _decompose(
         return result
     if entry.layout == "view":
         if entry.name == "__getitem__":
-            return _wrap_subscript(tracer, entry, views[0], result, args[1])
-        return _wrap_views(tracer, entry, tensors, views, result)
+            return wrap_subscript(tracer, entry, views, positional, result, args[1])
+        return wrap_views(tracer, entry, tensors, views, result)
     if entry.name == "einsum" and len(views) == 1 and views[0].read() in leaves:
-        return Proxy.of(_view_or_copy(tracer, entry, views[0], result))
+        return Proxy.of(view_or_copy(tracer, entry, views[0], result))
     if in_place:
         check_overlap(views[0], views[1:])
-        _store(tracer, views[0], result, entry.name)
+        store(tracer, views[0], result, entry.name)
         return tensors[0]
     if _returns_its_argument(entry, views, leaves, result, kwargs):
         return tensors[0]
 
-    def wrap(item: Any) -> Any:
-        if isinstance(item, Expr):
-            return tracer.numbers.from_size(item)
-        if not isinstance(item, Value):
-            return item
-        if not isinstance(item.type, TensorType):
-            return tracer.numbers.from_value(item)
-        shared = any(item is other for other in seen)
-        seen.append(item)
-        layout = entry.relayout(item, *positional, **named) if entry.relayout else entry.layout
-        rule = functools.partial(_order, layout, item.sizes, kwargs.get("memory_format"))
-        operands = [] if layout == "contiguous" else views
-        return Proxy.of(
-            allocate_after(ops.clone(item) if shared else item, Arrangement(operands, rule))
-        )
+    def layout_of(value: Value) -> Any:
+        return entry.relayout(value, *positional, **named) if entry.relayout else entry.layout
 
-    seen = list(leaves)
-    return map_leaves(wrap, result)
+    memory_format = kwargs.get("memory_format")
+    return wrap_results(tracer, result, leaves, views, layout_of, memory_format)
 
 
 def _is_copied_to_fold(view: View) -> bool:
@@ -239,130 +195,6 @@ def _returns_its_argument(
     return channels_order(result.rank, [views[0].layout]) == format_order(result.rank, wanted)
 
 
-def preserved_order(memory_format: Any, layouts: list[Layout]) -> Order | None:
-    if memory_format in (None, torch.preserve_format):
-        return layouts[0].order
-    return format_order(len(layouts[0].sizes), memory_format)
-
-
-def _order(layout: Any, sizes: Sequence[Size], wanted: Any, layouts: list[Layout]) -> Order | None:
-    rank = len(sizes)
-    if callable(layout):
-        formats = [channels_order(len(x.sizes), [x]) is not None for x in layouts]
-        layout = layout(list(map(Arranged, (x.order for x in layouts), formats)))
-    if isinstance(layout, tuple):
-        return layout
-    if layout in ("preserve", "cast") and layouts and len(layouts[0].sizes) == rank:
-        return preserved_order(wanted, layouts)
-    if wanted is not None:
-        return format_order(rank, wanted)
-    if layout in ("pointwise", "reflected"):
-        return pointwise_order(sizes, layouts[::-1] if layout == "reflected" else layouts)
-    if layout == "channels":
-        return channels_order(rank, layouts)
-    if layout == "columns" and rank >= 2:
-        return *range(rank - 2), rank - 1, rank - 2
-    return None
-
-
-# Views.
-
-
-def _wrap_views(
-    tracer: Tracer,
-    entry: Decomposition,
-    tensors: list[torch.Tensor],
-    sources: list[View],
-    result: Any,
-) -> Any:
-    def wrap(at: int, value: Value) -> torch.Tensor:
-        at = at if entry.name in _VIEWS_OF_EACH_ARGUMENT else 0
-        if entry.name in _MAY_RETURN_ITS_ARGUMENT and value is sources[at].read():
-            return tensors[at]
-        view = _view_or_copy(tracer, entry, sources[at], value)
-        view.one_of_many |= entry.name in _MAKES_MANY_VIEWS
-        return Proxy.of(view)
-
-    if isinstance(result, Value):
-        return wrap(0, result)
-    return tuple(wrap(at, value) for at, value in enumerate(result))
-
-
-def _wrap_subscript(
-    tracer: Tracer, entry: Decomposition, source: View, result: Value, index: Any
-) -> Proxy:
-    view = _view_or_copy(tracer, entry, source, result)
-    first, *others = index if isinstance(index, tuple) and index else (index,)
-    picks_rows = view.parent is None and not others and isinstance(first, (torch.Tensor, list))
-    if picks_rows and result.rank == source.type.rank:  # The other dimensions keep their order.
-        view = allocate_after(result, Arrangement([source], _rows_outermost))
-    proxy = Proxy.of(view)
-    proxy._index = index
-    return proxy
-
-
-def _rows_outermost(layouts: list[Layout]) -> Order:
-    return 0, *(dim for dim in layouts[0].order if dim)
-
-
-def _view_or_copy(tracer: Tracer, entry: Decomposition, source: View, value: Value) -> View:
-    steps = steps_between(source.read(), value)
-    if steps is None:
-        return allocate(value)
-
-    def viewed(layout: Layout | None) -> Layout | None:
-        """None where eager has to copy."""
-        if entry.name == "ravel" and layout and not layout.has_format(facts(), _CONTIGUOUS):
-            return None
-        for step in steps:
-            layout = layout and layout_after(layout, step)
-        return layout
-
-    if (layout := viewed(source.layout)) is not None:
-        view = source.derive(steps, value if steps else own_value(value), layout)
-    elif entry.name in _NEVER_COPIES:
-        raise ShapeError("the view's sizes do not fit the tensor's strides; use `reshape`")
-    else:
-        view = allocate(ops.clone(value))
-    if any(step.emit is ops.reshape for step in steps):
-        tracer.rival_layouts.rely_on(source, lambda rival: viewed(rival) is None, view)
-    return view
-
-
-def rebind(x: torch.Tensor, view: View, what: str) -> torch.Tensor:
-    """Make `x` stand for `view` from now on."""
-    if not isinstance(x, Proxy) or x._block is not builder().block:
-        raise Unsupported(f"`{what}` changes a tensor that was made outside the function or loop")
-    x._view, x._index = view, Proxy._index
-    return x
-
-
-# Writes.
-
-
-def overwrite(tracer: Tracer, view: View, new: Value) -> None:
-    """Store contents that owe nothing to the old ones, whose gradient is then zeros, not None."""
-    taped = torch.is_grad_enabled()
-    if taped and view.type.requires_grad and view.type.numel == view.storage.whole.type.numel:
-        new = ops.where(True, new, view.read())
-    tracer.memory.write(view, new, taped)
-
-
-def _store(tracer: Tracer, view: View, result: Value, name: str) -> None:
-    """Write an op's result to one of its arguments, with eager's checks."""
-    kind = view.type
-    if not torch.can_cast(result.dtype, kind.dtype):
-        raise ShapeError(f"the {result.dtype} result of {name} cannot be stored in {kind.dtype}")
-    if result.rank != kind.rank or result.device != kind.device:
-        raise ShapeError(f"the result of {name}, {result.type}, cannot be stored in {kind}")
-    for have, want in zip(result.sizes, kind.sizes, strict=True):
-        facts().require_equal(have, want, f"the sizes of the result of {name} and of its target")
-    if name.endswith("_") and not name.endswith("__"):
-        overwrite(tracer, view, ops.to(result, kind.dtype))
-    else:
-        tracer.memory.write(view, ops.to(result, kind.dtype), torch.is_grad_enabled())
-
-
 def _call_with_out(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     out = kwargs.pop("out")
     targets = leaves_of(out)
@@ -381,7 +213,7 @@ def _call_with_out(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, A
             raise Unsupported("the dtype of an `out=` tensor is not that of the result")
         if facts().proves_equal(view.type.sizes, new.type.sizes):
             check_overlap(view, [tracer.view_of(x) for x in tensors])
-            _store(tracer, view, new.read(), name_of(function))
+            store(tracer, view, new.read(), name_of(function))
         elif 0 in view.type.sizes and view.type.dtype == new.type.dtype:
             rebind(target, new, "out=")
         else:

@@ -9,19 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
-from autodiff.capture.tensors import calls
+from autodiff.capture.tensors import calls, results, writes
 from autodiff.capture.tensors.ambient import default_device
 from autodiff.capture.tensors.arguments import leaves_of, map_leaves
 from autodiff.capture.tensors.handlers import HANDLERS, handles
 from autodiff.capture.tensors.host import Source, Unsupported
 from autodiff.capture.tensors.layouts import Layout, channels_order, format_order
-from autodiff.capture.tensors.memory import (
-    Arrangement,
-    allocate,
-    allocate_after,
-    check_overlap,
-    stop_gradient,
-)
+from autodiff.capture.tensors.memory import Arrangement, allocate, allocate_after, stop_gradient
 from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.operands import operand
 from autodiff.capture.tensors.proxy import Proxy
@@ -39,7 +33,7 @@ if TYPE_CHECKING:
 
 @handles("Tensor.clone", "clone")
 def clone(tracer: Tracer, input: torch.Tensor, *, memory_format: Any = None) -> Proxy:
-    rule = functools.partial(calls.preserved_order, memory_format)
+    rule = functools.partial(results.preserved_order, memory_format)
     arrangement = Arrangement([tracer.view_of(input)], rule)
     return Proxy.of(allocate_after(ops.clone(operand(tracer, input)), arrangement))
 
@@ -64,7 +58,7 @@ def copy_(tracer: Tracer, x: torch.Tensor, other: Any, non_blocking: bool = Fals
     view = tracer.view_of(x)
     if not isinstance(other, torch.Tensor):
         return calls.dispatch(tracer, torch.Tensor.fill_, (x, other), {})
-    check_overlap(view, [tracer.view_of(other)])
+    writes.check_overlap(view, [tracer.view_of(other)])
     kind, source = view.type, operand(tracer, other)
     if source.dtype != kind.dtype and (source.dtype.is_complex or kind.dtype.is_complex):
         return NotImplemented
@@ -72,7 +66,7 @@ def copy_(tracer: Tracer, x: torch.Tensor, other: Any, non_blocking: bool = Fals
     if new is NotImplemented:
         return new
     new = ops.expand(drop_leading_ones(new, kind.rank), kind.sizes)
-    calls.overwrite(tracer, view, ops.clone(new))
+    writes.overwrite(tracer, view, ops.clone(new))
     return x
 
 
@@ -89,11 +83,11 @@ def set_item(tracer: Tracer, x: torch.Tensor, index: Any, value: Any) -> Any:
         return new
     if isinstance(value, torch.Tensor) and tracer.storage_of(value) is view.storage.root:
         picked = calls.dispatch(tracer, torch.Tensor.__getitem__, (x, index), {})
-        check_overlap(picked._view, [tracer.view_of(value)])
+        writes.check_overlap(picked._view, [tracer.view_of(value)])
     if new is not operands[2] and new.node is not None and operands[0] in new.node.inputs:
         tracer.memory.write(view, new, torch.is_grad_enabled())
     else:
-        calls.overwrite(tracer, view, ops.clone(new))
+        writes.overwrite(tracer, view, ops.clone(new))
     return None
 
 
@@ -216,7 +210,7 @@ def _rebinds(name: str) -> None:
     @handles(f"Tensor.{name}_")
     def rebind(tracer: Tracer, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         viewed = calls.dispatch(tracer, getattr(torch.Tensor, name), (x, *args), kwargs)
-        return calls.rebind(x, viewed._view, f"{name}_")
+        return writes.rebind(x, viewed._view, f"{name}_")
 
 
 for _name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims"):

@@ -153,6 +153,20 @@ def pointwise_order(sizes: Sequence[Size], operands: Sequence[Layout]) -> Order 
     return _sort_dims(sizes, broadcast)
 
 
+def gathered_order(
+    sizes: Sequence[Size], source: Layout, indices: Sequence[Layout | None]
+) -> Order | None:
+    """To eager this is a pointwise op on the indices, and on the source with strides of 0 there."""
+    indexed = [dim for dim, index in enumerate(indices) if index is not None]
+    kept = [stride for dim, stride in enumerate(source.strides) if dim not in indexed]
+    are_adjacent = indexed[-1] - indexed[0] == len(indexed) - 1
+    before = indexed[0] if are_adjacent else 0
+    after = len(kept) - before
+    strides = (*kept[:before], *[0] * (len(sizes) - len(kept)), *kept[before:])
+    padded = [Layout(x.sizes + (1,) * after, x.strides + (0,) * after) for x in indices if x]
+    return pointwise_order(sizes, [Layout(tuple(sizes), strides), *padded])
+
+
 def channels_order(rank: int, operands: Sequence[Layout]) -> Order | None:
     """Channels last, if the strides of an operand of this rank suggest it."""
     for order in _CHANNELS_LAST.values():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -17,10 +17,9 @@ from autodiff.capture.tensors.host import Source
 from autodiff.capture.tensors.layouts import Layout, Order
 from autodiff.capture.tensors.views import Step, scatter_back
 from autodiff.ir import ops
-from autodiff.ir.builder import Builder, build_block, builder, facts
+from autodiff.ir.builder import Builder, build_block, builder
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Block, Value
-from autodiff.ir.sizes import product
 from autodiff.ir.types import TensorType, is_differentiable
 
 _serials = itertools.count()
@@ -304,24 +303,3 @@ class Memory:
             if mirror not in updated and mirror.value is not None and is_in_scope(mirror.value):
                 assert mirror.origin is not None
                 self.set(mirror, keep_history(mirror.value, stop_gradient(mirror.origin.read())))
-
-
-def check_overlap(target: View, operands: Sequence[Any]) -> None:
-    """Eager refuses to read and write memory that partly overlaps, where it can tell."""
-    for operand in operands:
-        if operand is target or operand.storage.root is not target.storage.root:
-            continue
-        spans = [_span(view.layout) for view in (target, operand)]
-        if spans[0] is None or spans[1] is None:
-            continue
-        (start, end), (other_start, other_end) = spans[0], spans[1]
-        same = spans[0] == spans[1] and target.layout.strides == operand.layout.strides
-        if not same and start < other_end and other_start < end:
-            raise ShapeError("an op reads and writes memory that partly overlaps")
-
-
-def _span(layout: Layout) -> tuple[int, int] | None:
-    count = product(layout.sizes)
-    if isinstance(layout.offset, int) and isinstance(count, int) and layout.is_dense(facts()):
-        return layout.offset, layout.offset + count
-    return None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture.tensors import calls
+from autodiff.capture.tensors import writes
 from autodiff.capture.tensors.handlers import handles
 from autodiff.capture.tensors.host import Source, Unsupported
 from autodiff.capture.tensors.memory import (
@@ -50,7 +50,7 @@ def set_data(tracer: Tracer, x: torch.Tensor, contents: torch.Tensor) -> None:
     if not alike or tracer.is_view(x) or any(user.op is not ops.detach for user in old.users):
         raise Unsupported("`.data` is assigned to a tensor that is in use, or changes its type")
     value = keep_history(old, stop_gradient(new.read()))
-    calls.rebind(x, Storage(value, value.type, new.layout, origin=new).whole, ".data")
+    writes.rebind(x, Storage(value, value.type, new.layout, origin=new).whole, ".data")
 
 
 @handles("Tensor.detach_", "detach_")
@@ -58,7 +58,7 @@ def detach_(tracer: Tracer, x: torch.Tensor) -> torch.Tensor:
     view = tracer.view_of(x)
     if view.parent is not None:
         raise RuntimeError("a view cannot be detached in place")
-    return calls.rebind(x, view.detached(), "detach_") if view.type.requires_grad else x
+    return writes.rebind(x, view.detached(), "detach_") if view.type.requires_grad else x
 
 
 def new_leaf(tracer: Tracer, value: Value) -> Value:
@@ -78,14 +78,14 @@ def requires_grad_(tracer: Tracer, x: torch.Tensor, requires_grad: bool = True) 
     if not requires_grad:
         if not is_leaf(tracer, x):
             raise RuntimeError("only a leaf can stop requiring a gradient")
-        return calls.rebind(x, view.detached(), "requires_grad_(False)")
+        return writes.rebind(x, view.detached(), "requires_grad_(False)")
     if not isinstance(x, Proxy):
         if view.storage.written or builder().block is not tracer.graph.block:
             raise Unsupported("an argument starts to require a gradient in a loop or after a write")
         tracer.inputs.start_requiring_grad(view.storage)
         return x
     if view.parent is not None:
-        view = tracer.view_of(calls.rebind(x, view.detached(), "requires_grad_"))
+        view = tracer.view_of(writes.rebind(x, view.detached(), "requires_grad_"))
     tracer.memory.set(view.storage, new_leaf(tracer, view.read()))
     tracer.made_leaves = True
     return x

@@ -62,8 +62,16 @@ def steps_between(source: Value, result: Value) -> list[Step] | None:
     return steps[::-1]
 
 
-def layout_after(layout: Layout, step: Step) -> Layout | None:
+def layout_through(layout: Layout, steps: Sequence[Step]) -> Layout | None:
     """None where eager has to copy."""
+    for step in steps:
+        if (after := layout_after(layout, step)) is None:
+            return None
+        layout = after
+    return layout
+
+
+def layout_after(layout: Layout, step: Step) -> Layout | None:
     sizes, strides, offset = layout
 
     def moved(dim: int, count: Size | Value) -> Size | None:

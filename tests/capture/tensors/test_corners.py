@@ -43,9 +43,22 @@ def least_squares(x):
     return torch.linalg.lstsq(x[0, 0, :, :2], x[0, 1], driver="gels").solution
 
 
-@cases(stacks, mixed_joins, rotations, line_convolutions, solutions, least_squares)
+def lookups(x):
+    i, plain = (x[0, :, 0] > 0).long(), x.contiguous()
+    by_strided = x[i], x[:, i], x[i, :, i], x[1, ::2, i[0]], x[:, i, i[0]], x[..., [0, 2]]
+    return *by_strided, plain[i], plain[:, i.T], plain[i, :, i.contiguous()]
+
+
+@cases(lookups, stacks, mixed_joins, rotations, line_convolutions, solutions, least_squares)
 def test_strides_follow_eager(function):
     assert_agrees(function, lambda: (channels_inside(data(2, 3, 4, 5)),), order=1)
+
+
+@pytest.mark.parametrize("level", [3.3, -977.1, 1e30])
+def test_rows_of_equal_elements_are_normalised_to_zeros(level):
+    x = level * torch.rand(20, 1).expand(20, 7)
+    normalised = autodiff.jit(lambda x: F.layer_norm(x, [7]), strict=True)(x.contiguous())
+    torch.testing.assert_close(normalised, torch.zeros(20, 7))
 
 
 def test_unbatched_volume_in_channels_last_is_refused():
