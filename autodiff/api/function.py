@@ -8,6 +8,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from autodiff.api.versions import Args, Kwargs, Versions
 from autodiff.capture.calling.calls import Inlined
@@ -38,6 +39,8 @@ class CompiledFunction(Inlined):
         self._versions = Versions(function, self._name, strict, memory_budget)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # `torch.compile` must call this as it is, and not trace it.
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if (tracer := current_tracer()) is not None:
             return tracer.host.call(self.__wrapped__, *args, **kwargs)
         for entry in self._versions.entries:
@@ -56,6 +59,10 @@ class CompiledFunction(Inlined):
         for part in name.split("."):
             found = getattr(found, part, None)
         return name if found is self else (CompiledFunction, (self.__wrapped__, *self._options))
+
+    def alike(self, function: Any) -> CompiledFunction:
+        """Another function, compiled with the same options."""
+        return CompiledFunction(function, *self._options)
 
     def __repr__(self) -> str:
         return f"<compiled {self._name}>"

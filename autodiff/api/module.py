@@ -11,8 +11,6 @@ from torch import nn
 from autodiff.api.function import INSPECTING_METHODS, CompiledFunction
 from autodiff.capture.calling.calls import Inlined
 
-_INSPECTION = (*INSPECTING_METHODS, "compilations")
-
 
 class CompiledModule(Inlined, nn.Module):
     """Shares the original's `__dict__`, so parameters, buffers, hooks and attributes are one.
@@ -20,24 +18,38 @@ class CompiledModule(Inlined, nn.Module):
     Each method but `forward` is the original's, whose class may have overridden it.
     """
 
-    __slots__ = ("_compiled",)
-    _compiled: CompiledFunction
+    __slots__ = ("_compiled", "_forward")
+    _compiled: CompiledFunction  # The whole call, with the module's hooks.
+    _forward: CompiledFunction  # The class's `forward` alone.
 
     def __init__(self, compiled: CompiledFunction) -> None:
         object.__setattr__(self, "_compiled", compiled)
         object.__setattr__(self, "__dict__", vars(compiled.__wrapped__))
+        self._compile_forward()
+
+    def _compile_forward(self) -> None:
+        object.__setattr__(self, "_forward", self._compiled.alike(type(self.__wrapped__).forward))
 
     @property
     def __wrapped__(self) -> nn.Module:  # type: ignore[override]
         return self._compiled.__wrapped__
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def compilations(self) -> int:
+        return self._compiled.compilations + self._forward.compilations
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
 
-    __call__ = forward  # The original's hooks are part of what is compiled.
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As on any module, it runs no hooks."""
+        original = self.__wrapped__
+        if self._forward.__wrapped__ is not type(original).forward:
+            self._compile_forward()
+        return self._forward(original, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._compiled if name in _INSPECTION else self.__wrapped__, name)
+        return getattr(self._compiled if name in INSPECTING_METHODS else self.__wrapped__, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
@@ -64,7 +76,7 @@ class CompiledModule(Inlined, nn.Module):
         return CompiledModule, (self._compiled,)
 
     def __dir__(self) -> list[str]:
-        return sorted({*dir(self.__wrapped__), *_INSPECTION})
+        return sorted({*dir(self.__wrapped__), *INSPECTING_METHODS, "compilations"})
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"

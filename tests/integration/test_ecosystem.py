@@ -62,6 +62,22 @@ def test_vmap_and_forward_mode_give_eagers_result():
     torch.testing.assert_close(*tangents)
 
 
+def test_torch_compile_calls_a_compiled_module_as_it_is():
+    model, xs, traced = Recurrence(), torch.randn(40, 2, 3), []
+    compiled = autodiff.jit(model, strict=True)
+
+    def backend(graph, examples):
+        traced.extend(node.name for node in graph.graph.nodes if node.op.startswith("call"))
+        return graph
+
+    outer = torch.compile(lambda xs: compiled(xs.sin()).exp(), backend=backend)
+    for _ in range(2):
+        losses = outer(xs), model(xs.sin()).exp()
+        gradients = [torch.autograd.grad(loss, model.cell.weight_hh) for loss in losses]
+        torch.testing.assert_close(*zip(losses, gradients, strict=True))
+    assert traced == ["sin", "exp"] and compiled.compilations == 1
+
+
 def test_kernels_show_by_name_in_the_profiler():
     @autodiff.jit
     def swish(x):

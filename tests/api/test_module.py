@@ -1,0 +1,68 @@
+"""A compiled module stands in for its original."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import autodiff
+from tests.oracle import assert_like_eager, leaf
+
+
+def test_module_shares_its_state_and_copies_whole():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    compiled, x = autodiff.jit(model, strict=True), torch.randn(4, 2)
+    compiled(x)
+    assert isinstance(compiled, nn.Module)
+    assert list(compiled.state_dict()) == list(model.state_dict())
+    assert compiled.eval() is compiled and not model[1].training
+    for twin in (copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
+        assert twin[0].weight is not model[0].weight
+        torch.testing.assert_close(twin(x), model(x))
+    outer = nn.Sequential(compiled)
+    outer.load_state_dict(nn.Sequential(copy.deepcopy(model)).state_dict())
+    assert outer.double()(x.double()).dtype == torch.float64
+
+
+def test_a_modules_own_methods_are_used():
+    class Frozen(nn.Linear):
+        def parameters(self, recurse=True):
+            return iter([self.bias])
+
+        def to(self, dtype):
+            self.cast_to = dtype
+            return self
+
+    compiled = autodiff.jit(Frozen(2, 2))
+    assert [parameter.shape for parameter in compiled.parameters()] == [(2,)]
+    assert compiled.to(torch.float64) is compiled and compiled.cast_to is torch.float64
+
+
+def test_a_compiled_modules_methods_work_inside_another_function():
+    model = autodiff.jit(nn.Linear(2, 2))
+
+    def penalized(x):
+        return model.eval()(x).sum() + sum(p.square().sum() for p in model.parameters())
+
+    compiled = assert_like_eager(penalized, [leaf(2)])
+    model.bias = nn.Parameter(torch.ones(2))
+    assert_like_eager(penalized, [leaf(2)], compiled=compiled)
+
+
+def test_a_modules_class_is_refused():
+    with pytest.raises(TypeError, match=r"pass `Linear\(...\)`"):
+        autodiff.jit(nn.Linear)
+
+
+def test_forward_runs_no_hooks_and_can_be_wrapped():
+    model, x = nn.Linear(2, 2), leaf(2)
+    compiled, plain = autodiff.jit(model, strict=True), model(x)
+    compiled.register_forward_hook(lambda module, args, output: output + 1)
+    torch.testing.assert_close((compiled.forward(x), compiled(x)), (plain, plain + 1))
+    assert compiled.compilations == 2
+    assert_like_eager(lambda x: compiled.forward(x) * compiled(x), [x])
+    inner = compiled.forward
+    compiled.forward = lambda x: inner(x) * 2
+    torch.testing.assert_close((model(x), compiled(x)), (plain * 2 + 1,) * 2)
