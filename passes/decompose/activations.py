@@ -151,7 +151,7 @@ def glu(input: Value, dim: Any = -1) -> Value:
     return value * gate.sigmoid()
 
 
-def along_line(normalize: Op, x: Value, dim: Any, dtype: torch.dtype | None = None) -> Any:
+def _along_line(normalize: Op, x: Value, dim: Any, dtype: torch.dtype | None = None) -> Any:
     if dim is None:
         return NotImplemented  # Eager warns as it picks one.
     x = cast(x, dtype)
@@ -162,13 +162,13 @@ def along_line(normalize: Op, x: Value, dim: Any, dtype: torch.dtype | None = No
 def _softmax(name: str, normalize: Op) -> None:
     @decomposes(name, f"special.{name}")
     def method(input: Value, dim: Any, dtype: torch.dtype | None = None) -> Any:
-        return along_line(normalize, input, dim, dtype)
+        return _along_line(normalize, input, dim, dtype)
 
     @decomposes(f"F.{name}")
     def functional(
         input: Value, dim: Any = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
     ) -> Any:
-        return along_line(normalize, input, dim, dtype)
+        return _along_line(normalize, input, dim, dtype)
 
 
 _softmax("softmax", ops.softmax)
@@ -179,4 +179,4 @@ _softmax("log_softmax", ops.log_softmax)
 def softmin(
     input: Value, dim: Any = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Any:
-    return along_line(ops.softmax, -input, dim, dtype)
+    return _along_line(ops.softmax, -input, dim, dtype)

@@ -15,9 +15,10 @@ from autodiff.ir.ops.composites import widen
 from autodiff.ir.ops.rules import same_device, same_dtype
 from autodiff.ir.sizes import product
 from autodiff.ir.types import CPU
+from autodiff.passes.decompose.dropout import dropout
 from autodiff.passes.decompose.integers import settled
 from autodiff.passes.decompose.joining import repeat_interleave
-from autodiff.passes.decompose.random import dropout
+from autodiff.passes.decompose.operands import require_broadcasts_to
 from autodiff.passes.decompose.table import Layout, decomposes
 
 _FUSED_FROM = 1 << 14  # Weights. With fewer, plain ops in a native loop beat a call to torch.
@@ -52,6 +53,7 @@ def _as_bias(mask: Value, query: Value) -> Value:
 
 
 def _fits_kernel(query: Value, key: Value, value: Value, mask: Value | None, p: Any) -> bool:
+    """Whether eager would call its fused kernel. `p` is the probability of dropout."""
     if not query.rank == key.rank == value.rank == 4 or query.sizes[3] == 0 or p != 0:
         return False
     if mask is not None and (
@@ -108,7 +110,7 @@ def scaled_dot_product_attention(
     if large and _fits_kernel(query, key, value, attn_mask, dropout_p):
         if bias is not None:
             bias = ops.reshape(bias, (1,) * (4 - bias.rank) + bias.sizes)
-            ops.expand(bias, scores)  # Checks the sizes; the kernel broadcasts by itself.
+            require_broadcasts_to(bias, scores)  # The kernel broadcasts by itself.
         return ops.attend(query, key, value, bias, bool(is_causal), scale)[0]
     if query.device == CPU:
         query, key, value = map(widen, (query, key, value))

@@ -38,8 +38,13 @@ def resolve_device(device: Any, present: torch.device) -> torch.device:
     return torch.device(device.type, index)
 
 
+def as_dtype(dtype: Any) -> Any:
+    """Torch takes `float`, `int` and `bool` for dtypes."""
+    return _BY_PYTHON_TYPE.get(dtype, dtype)
+
+
 def convert(x: Value, dtype: Any = None, device: Any = None) -> Any:
-    dtype = _BY_PYTHON_TYPE.get(dtype, dtype) or x.dtype
+    dtype = as_dtype(dtype) or x.dtype
     if dtype != x.dtype and dtype not in _BY_METHOD.values():
         return NotImplemented
     target = x.device if device is None else resolve_device(device, x.device)

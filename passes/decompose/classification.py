@@ -11,19 +11,24 @@ from autodiff.ir.builder import facts
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.views import replace_at
 from autodiff.passes.decompose.losses import loss, reduce
-from autodiff.passes.decompose.operands import require, require_floating
+from autodiff.passes.decompose.operands import (
+    require,
+    require_constant,
+    require_floating,
+    require_sizes,
+)
 from autodiff.passes.decompose.reductions import total
 from autodiff.passes.decompose.table import concrete
 
 
 def _class_dim(scores: Value, weight: Value | None) -> int:
+    """The dimension of classes, after checking the scores and the weight against it."""
     require_floating(scores)
     require(scores.rank, "expected a dimension of classes")
     dim = min(scores.rank - 1, 1)
     if weight is not None:
         require(weight.dtype == scores.dtype, "the weight and the input must have one dtype")
-        (length,) = weight.type.sizes_of_rank(1)
-        facts().require_equal(length, scores.sizes[dim], "the numbers of weights and classes")
+        require_sizes(weight.sizes, [scores.sizes[dim]], "the weight")
     return dim
 
 
@@ -37,9 +42,7 @@ def _labels(scores: Value, dim: int, target: Value) -> Value:
     """The target as `Long`, with size 1 in the dimension of classes."""
     require(target.dtype in (torch.int64, torch.uint8), f"{target.dtype} labels are not Long")
     if scores.rank > 1 or target.rank > 1:
-        wanted = replace_at(scores.sizes, dim)
-        for left, right in zip(wanted, target.type.sizes_of_rank(len(wanted)), strict=True):
-            facts().require_equal(left, right, "the sizes of the input and of the target")
+        require_sizes(target.sizes, replace_at(scores.sizes, dim), "the target")
     return ops.reshape(ops.to(target, torch.int64), replace_at(scores.sizes, dim, 1))
 
 
@@ -50,13 +53,14 @@ class _Labelled:
         self, scores: Value, target: Value, weight: Value | None, ignore_index: Any
     ) -> None:
         self.dim = _class_dim(scores, weight)
+        require_constant("the weight", weight)
         labels = _labels(scores, self.dim, target)
         self.counted = labels.ne(ignore_index)
         self.index = ops.where(self.counted, labels, 0)
         require(
             (self.index >= 0) & (self.index < scores.sizes[self.dim]), "a target is out of bounds"
         )
-        self.weight = None if weight is None else ops.gather(weight.detach(), self.index)
+        self.weight = None if weight is None else ops.gather(weight, self.index)
 
     def pick(self, x: Value) -> Value:
         return ops.pick(x, self.index, self.dim)
@@ -68,10 +72,11 @@ class _Labelled:
         losses = terms.squeeze(ops.where(self.counted, losses, 0), self.dim)
         if reduction != "mean":
             return reduce(losses, reduction)
-        shares = ops.to(self.counted, losses.dtype)
-        return total(losses) / total(
-            shares if self.weight is None else ops.where(self.counted, self.weight, 0)
-        )
+        if self.weight is None:
+            shares = ops.to(self.counted, losses.dtype)
+        else:
+            shares = ops.where(self.counted, self.weight, 0)
+        return total(losses) / total(shares)
 
 
 def _has_no_classes(scores: Value) -> bool:
@@ -134,7 +139,7 @@ def multi_margin_loss(
     require(concrete(p) in (1, 2), "only p = 1 and p = 2 are supported")
     if input.rank != 2 or target.rank != 1 or _has_no_classes(input):
         return NotImplemented
-    labels = _Labelled(input, target, weight, torch.iinfo(torch.int64).min)
+    labels = _Labelled(input, target, weight, ignore_index=torch.iinfo(torch.int64).min)  # None.
     excess = (margin - labels.pick(input) + input).relu()
     excess = ops.where(terms.positions(input, 1).eq(labels.index), 0, excess)
     losses = ops.sum(excess if concrete(p) == 1 else excess * excess, [1], True) / input.sizes[1]

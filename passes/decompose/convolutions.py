@@ -10,9 +10,9 @@ from autodiff.ir.builder import facts
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.patches import Sliding, add_patches, patches, slidings, window_counts
-from autodiff.ir.ops.rules import same_device, same_dtype
 from autodiff.ir.sizes import product
 from autodiff.passes.decompose.integers import as_int, as_ints, as_sizes
+from autodiff.passes.decompose.operands import require_alike, require_sizes
 from autodiff.passes.decompose.table import Arranged, FromArguments, Layout, decomposes
 
 
@@ -24,17 +24,16 @@ def batched(x: Value, rank: int) -> Value:
 
 
 def batched_as(result: Value, x: Value) -> Value:
+    """Undoes `batched(x)` on a result."""
     return result if result.rank == x.rank else terms.squeeze(result, 0)
 
 
 def _with_bias(result: Value, bias: Value | None) -> Value:
     if bias is None:
         return result
-    same_dtype(result.type, bias.type)
-    same_device(result.type, bias.type)
-    (length,) = bias.type.sizes_of_rank(1)
-    facts().require_equal(length, result.sizes[1], "the bias's length and the output's channels")
-    return result + ops.reshape(bias, (length, *[1] * (result.rank - 2)))
+    require_alike(result, bias)
+    require_sizes(bias.sizes, [result.sizes[1]], "the bias")
+    return result + ops.reshape(bias, (*bias.sizes, *[1] * (result.rank - 2)))
 
 
 def _pad_by_name(

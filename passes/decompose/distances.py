@@ -20,13 +20,10 @@ from autodiff.passes.decompose.reductions import total
 from autodiff.passes.decompose.statistics import vector_norm
 from autodiff.passes.decompose.table import concrete, decomposes
 
-PRODUCT_THRESHOLD = 25
+_PRODUCT_THRESHOLD = 25
 """With more points than this, eager finds Euclidean distances by a matrix product."""
 
-
-def broadcast_together(*tensors: Value) -> list[Value]:
-    shape = broadcast(facts(), (x.sizes for x in tensors))
-    return [ops.expand(x, shape) for x in tensors]
+_RENORM_EPS = 1e-7  # What eager adds to a norm before it divides.
 
 
 @decomposes("dist")
@@ -74,7 +71,7 @@ def renorm(input: Value, p: Any, dim: Any, maxnorm: Any) -> Value:
     require(input.rank > 1, "renorm needs at least two dimensions")
     kept = one_dim(input, dim)
     norm = vector_norm(input, p, [at for at in range(input.rank) if at != kept], True)
-    return input * ops.where(norm > maxnorm, maxnorm / (norm + 1e-7), 1)
+    return input * ops.where(norm > maxnorm, maxnorm / (norm + _RENORM_EPS), 1)
 
 
 def _by_product(x: Value, y: Value) -> Value:
@@ -101,7 +98,7 @@ def cdist(
     if not 0 < order < math.inf:
         return NotImplemented  # At these orders its gradient is not that of a norm.
     if compute_mode == "use_mm_for_euclid_dist_if_necessary":
-        by_product = not all(facts().at_most(x.sizes[-2], PRODUCT_THRESHOLD) for x in (x1, x2))
+        by_product = not all(facts().at_most(x.sizes[-2], _PRODUCT_THRESHOLD) for x in (x1, x2))
     else:
         by_product = compute_mode == "use_mm_for_euclid_dist"
         require(by_product or compute_mode == "donot_use_mm_for_euclid_dist", "unknown mode")

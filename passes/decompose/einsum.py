@@ -27,6 +27,8 @@ Label = str | int  # The dimensions under an ellipsis are numbered from its righ
 
 
 class _Labelled(NamedTuple):
+    """A tensor with a label for each dimension."""
+
     value: Value
     labels: list[Label]
 
@@ -36,6 +38,7 @@ class _Labelled(NamedTuple):
         return [known.get(label, 1) for label in labels]
 
     def arranged(self, labels: Sequence[Label], sizes: Sequence[Size] | None = None) -> Value:
+        """With its dimensions in the order of `labels`, and then reshaped to `sizes`."""
         order = [self.labels.index(label) for label in labels if label in self.labels]
         return ops.reshape(
             ops.permute(self.value, order), self.sizes(labels) if sizes is None else sizes
@@ -95,6 +98,7 @@ def _contract(x: _Labelled, y: _Labelled, kept: Sequence[Label], as_op: str) -> 
 
 
 def _evaluate(operands: list[_Labelled], output: list[Label], as_op: str) -> Value:
+    """Contracts two operands at a time, always the pair with the smallest result."""
     operands = [operand.without_repeats() for operand in operands]
     sizes: dict[Label, Size] = {}
     for x, labels in operands:
@@ -122,6 +126,7 @@ def _evaluate(operands: list[_Labelled], output: list[Label], as_op: str) -> Val
 
 
 def _labels(term: str, hidden: int) -> list[Label]:
+    """The labels of a term whose ellipsis, if it has one, stands for `hidden` dimensions."""
     if not re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", term):
         raise ShapeError(f"{term!r} is not a term of an einsum")
     before, ellipsis, after = term.partition("...")

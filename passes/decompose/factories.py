@@ -13,7 +13,8 @@ from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import common_dtype, is_tensor_value
 from autodiff.ir.sizes import Size, size_max
-from autodiff.ir.types import TensorType
+from autodiff.ir.types import CPU, TensorType
+from autodiff.passes.decompose.casts import as_dtype, resolve_device
 from autodiff.passes.decompose.indexing import spread
 from autodiff.passes.decompose.integers import (
     as_int,
@@ -24,16 +25,8 @@ from autodiff.passes.decompose.integers import (
     lower,
     settled,
 )
-from autodiff.passes.decompose.operands import require_fits
+from autodiff.passes.decompose.operands import require_fits, require_scalar
 from autodiff.passes.decompose.table import decomposes
-
-
-def _place(device: Any) -> torch.device:
-    """The device that a tensor reports when it was made with `device`."""
-    place = torch.get_default_device() if device is None else torch.device(device)
-    if place.type == "cuda" and place.index is None:
-        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
-    return torch.device("cpu") if place.type == "cpu" else place
 
 
 def requested(
@@ -56,8 +49,9 @@ def requested(
     if isinstance(like, Value):
         device = like.device if device is None else device
         like = like.dtype
-    dtype = {float: torch.float64, int: torch.int64, bool: torch.bool}.get(dtype, dtype)
-    return TensorType(as_sizes(sizes), dtype or like or torch.get_default_dtype(), _place(device))
+    dtype = as_dtype(dtype) or like or torch.get_default_dtype()
+    place = resolve_device(torch.get_default_device() if device is None else device, CPU)
+    return TensorType(as_sizes(sizes), dtype, place)
 
 
 def register_factory(name: str, make: Callable[[TensorType], Any]) -> None:
@@ -121,8 +115,7 @@ def scalar_tensor(s: Any, **options: Any) -> Any:
 
 @decomposes("torch.fill", "fill_", layout="preserve")
 def fill(input: Value, value: Any) -> Any:
-    if is_tensor_value(value) and value.rank:
-        raise ShapeError(f"expected a value with no dimensions, but got {value.type}")
+    require_scalar(value)
     require_fits(value, input.dtype)
     filled = spread(value, input.type)
     return ops.flat_in(filled, input) if input.type.requires_grad else filled
@@ -185,6 +178,7 @@ def _even_steps(start: Any, end: Any, kind: TensorType) -> Value:
 
 
 def _spacing_type(start: Any, end: Any, steps: Any, options: dict[str, Any]) -> TensorType | None:
+    """The type of a `linspace` or a `logspace`, or None if it is left to torch."""
     kind = requested([steps], **options)
     plain = not any(is_tensor_value(x) and (x.rank or x.type.requires_grad) for x in (start, end))
     return kind if kind is not None and plain and kind.dtype.is_floating_point else None

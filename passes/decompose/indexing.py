@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,14 @@ from autodiff.ir.builder import facts
 from autodiff.ir.errors import DimensionError, ShapeError
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import is_tensor_value
+from autodiff.ir.ops.registry import Op
 from autodiff.ir.ops.rules import broadcast, is_one, same_dtype
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size, product
 from autodiff.ir.types import CPU, TensorType
-from autodiff.passes.decompose.integers import as_dim, as_int, as_size
-from autodiff.passes.decompose.table import BY_PATH, decomposes
+from autodiff.passes.decompose.integers import as_dim
+from autodiff.passes.decompose.operands import require_scalar, require_sizes
+from autodiff.passes.decompose.table import decomposes
 from autodiff.passes.decompose.views import at_least
 
 
@@ -110,7 +112,7 @@ def put(input: Value, index: Value, source: Value, accumulate: bool = False) -> 
     return ops.reshape(write(terms.flatten(input), terms.flatten(source), slots), input.sizes)
 
 
-def _scatter(write: Any, input: Value, dim: int, index: Value, source: Any) -> Any:
+def _scatter(write: Callable[..., Value], input: Value, dim: int, index: Value, source: Any) -> Any:
     if index.type.numel == 0:
         return NotImplemented
     x, index = at_least(1, input), at_least(1, index)
@@ -168,6 +170,11 @@ def _along(input: Value, dim: int, index: Value, wraps: bool = False) -> tuple[V
     return terms.to_front(x, [dim]), dim, checked(at_least(1, index), x.sizes[dim], wraps)
 
 
+def gather_along(x: Value, dim: int, index: Value) -> Value:
+    """`index_select`, for a vector of indices that are known to be in range."""
+    return terms.from_front(ops.gather(terms.to_front(x, [dim]), index), [dim])
+
+
 @decomposes("index_select")
 def index_select(input: Value, dim: int, index: Value) -> Value:
     x, dim, index = _along(input, dim, index)
@@ -175,7 +182,7 @@ def index_select(input: Value, dim: int, index: Value) -> Value:
     return picked if input.rank else ops.reshape(picked, ())
 
 
-def _write_along(write: Any, input: Value, dim: int, index: Value, source: Value) -> Value:
+def _write_along(write: Op, input: Value, dim: int, index: Value, source: Value) -> Value:
     x, dim, index = _along(input, dim, index)
     if source.rank != input.rank and max(source.rank, input.rank) > 1:
         raise ShapeError(f"the source {source.type} and {input.type} differ in rank")
@@ -203,13 +210,8 @@ def index_fill(input: Value, dim: int, index: Value, value: Any) -> Value:
     ones = terms.filled(marks.with_sizes(index.sizes), True)
     mask = ops.scatter_put(terms.filled(marks, False), ones, index)
     shape = [size if at == dim else 1 for at, size in enumerate(input.sizes)]
-    return fill_where(input, ops.reshape(mask, shape), value)
-
-
-def fill_where(x: Value, mask: Value, value: Any) -> Value:
-    if is_tensor_value(value) and value.rank:
-        raise ShapeError(f"expected a value with no dimensions, but got {value.type}")
-    return ops.where(mask, spread(value, x.type.with_sizes(())), x)
+    require_scalar(value)
+    return ops.where(ops.reshape(mask, shape), spread(value, input.type.with_sizes(())), input)
 
 
 @decomposes("masked_scatter")
@@ -225,7 +227,7 @@ def masked_scatter(input: Value, mask: Value, source: Value) -> Any:
 
 def _rows_in_order(mask: Value, source: Value) -> Value:
     """For each element of the vector `mask`, the row of `source` that it takes if it is set."""
-    taken = BY_PATH["torch.cumsum"].emit(ops.to(mask, torch.int64), 0)
+    taken = ops.cumsum(ops.to(mask, torch.int64), 0)
     ops.assert_(taken <= source.sizes[0], message="the mask has more elements than the source")
     return ops.gather(source, ops.maximum(taken - 1, 0))
 
@@ -241,18 +243,17 @@ def _advanced(
     if len(indices) > x.rank:
         raise DimensionError(f"too many indices for {x.type}")
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    picks = [
-        checked(
-            ops.to_device(i, x.device) if i.device == CPU != x.device else i, x.sizes[dim], True
-        )
-        for dim, i in given.items()
-    ]
+    picks = []
+    for dim, index in given.items():
+        moved = ops.to_device(index, x.device) if index.device == CPU != x.device else index
+        picks.append(checked(moved, x.sizes[dim], wraps=True))
     dims = list(given)
     first = dims[0] if dims[-1] - dims[0] < len(dims) else 0
     return dims, picks, list(range(first, first + max(index.rank for index in picks)))
 
 
 def index(input: Value, indices: Sequence[Value | None]) -> Any:
+    """`input[indices]`, where None stands for a whole dimension."""
     if any(map(is_mask, indices)):
         return NotImplemented
     dims, picks, placed = _advanced(input, indices)
@@ -283,8 +284,7 @@ def _put_under_mask(
     if len(given) > 1 or mask.dtype != torch.bool or mask.device != x.device:
         return NotImplemented
     last = first + mask.rank
-    for wanted, size in zip(x.sizes[first:last], mask.sizes, strict=True):
-        facts().require_equal(wanted, size, "the sizes of the mask and of what it indexes")
+    require_sizes(mask.sizes, x.sizes[first:last], "the mask")
     count, after = product(mask.sizes), x.sizes[last:]
     flat = ops.reshape(x, (*x.sizes[:first], count, *after))
     mask = terms.flatten(mask)
@@ -299,44 +299,3 @@ def _put_under_mask(
     values = spread(values, flat.type)
     mask = ops.reshape(mask, (count, *[1] * len(after)))
     return ops.reshape(ops.where(mask, flat + values if accumulate else values, flat), x.sizes)
-
-
-@decomposes("F.embedding")
-def embedding(
-    input: Value,
-    weight: Value,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Any:
-    if max_norm is not None or scale_grad_by_freq or sparse:
-        return NotImplemented
-    count, _ = weight.type.sizes_of_rank(2)
-    rows = ops.gather(weight, checked(input, count))
-    if padding_idx is None:
-        return rows
-    padding: Size = as_int(padding_idx)
-    for slack in padding + count, count - 1 - padding:
-        facts().require_at_most(0, slack, f"padding_idx {padding} is not one of {count} rows")
-    is_padding = ops.eq(terms.unsqueeze(input, input.rank), padding % count)
-    return ops.where(is_padding, ops.detach(rows), rows)
-
-
-@decomposes("torch.embedding")
-def embedding_function(
-    weight: Value, indices: Value, padding_idx: int = -1, *more: bool, **named: bool
-) -> Any:
-    if any(more) or any(named.values()):
-        return NotImplemented
-    return embedding(indices, weight, None if as_int(padding_idx) < 0 else padding_idx)
-
-
-@decomposes("F.one_hot")
-def one_hot(input: Value, num_classes: Any = -1) -> Any:
-    count = as_size(num_classes)
-    if count == -1 or input.dtype != torch.int64:
-        return NotImplemented
-    classes = terms.unsqueeze(checked(input, count), input.rank)
-    return ops.to(ops.eq(classes, ops.iota(count, input.device)), torch.int64)

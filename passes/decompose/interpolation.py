@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autodiff.ir import ops, terms
+from autodiff.ir import ops
 from autodiff.ir.builder import facts
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
@@ -19,6 +19,7 @@ from autodiff.ir.ops.patches import check_batched
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size
 from autodiff.passes.decompose.autocast import cast_arguments
+from autodiff.passes.decompose.indexing import gather_along
 from autodiff.passes.decompose.integers import as_int, as_size
 from autodiff.passes.decompose.joining import repeat_along
 from autodiff.passes.decompose.pools import adaptive_average, pool_layout
@@ -29,6 +30,8 @@ _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
 class _Axis(NamedTuple):
+    """A dimension that is resized, with its lengths before and after."""
+
     dim: int
     old: Size
     new: Size
@@ -45,7 +48,7 @@ class _Axis(NamedTuple):
 
 def _take(x: Value, axis: _Axis, index: Value) -> Value:
     index = ops.minimum(ops.maximum(index, 0), axis.old - 1)
-    return terms.from_front(ops.gather(terms.to_front(x, [axis.dim]), index), [axis.dim])
+    return gather_along(x, axis.dim, index)
 
 
 def _nearest(x: Value, axis: _Axis, centred: bool) -> Value:

@@ -18,10 +18,10 @@ from autodiff.ir.sizes import product
 from autodiff.ir.terms import matrix_transpose
 from autodiff.passes.decompose.autocast import cast_arguments
 from autodiff.passes.decompose.integers import as_dims, as_int
+from autodiff.passes.decompose.operands import named_result
+from autodiff.passes.decompose.splitting import unbind
 from autodiff.passes.decompose.table import Layout, decomposes
-from autodiff.passes.decompose.views import unbind
 
-_NAMED: Any = torch.return_types  # Its stubs lack some of the tuples.
 _NOT_DEFINITE = "the matrix is not positive definite"
 _SINGULAR = "the matrix is singular"
 
@@ -59,7 +59,7 @@ def cholesky_ex(input: Value, *, upper: bool = False, check_errors: bool = False
     factor, info = ops.cholesky(_flipped(input, upper))
     if check_errors:
         _require_everywhere(info.eq(0), _NOT_DEFINITE)
-    return _NAMED.linalg_cholesky_ex((_flipped(factor, upper), info))
+    return named_result("linalg_cholesky_ex", (_flipped(factor, upper), info))
 
 
 @decomposes("linalg.cholesky", "cholesky", layout="columns")
@@ -97,10 +97,11 @@ def triangular_solve(
         _flipped(A, transpose), input, upper=upper != transpose, unitriangular=unitriangular
     )
     copy = ops.expand(A, (*solution.sizes[:-2], *A.sizes[-2:]))
-    return _NAMED.triangular_solve((solution, copy))
+    return named_result("triangular_solve", (solution, copy))
 
 
 def _holds_vectors(a: Value, b: Value) -> bool:
+    """Whether torch reads the right-hand side `b` as vectors, and not as matrices."""
     return b.rank == 1 or (b.rank == a.rank - 1 and all(map(facts().equal, a.sizes, b.sizes)))
 
 
@@ -129,7 +130,7 @@ def solve_ex(A: Value, B: Value, *, left: bool = True, check_errors: bool = Fals
         _require_everywhere(info.eq(0), _SINGULAR)
     if not facts().proves_equal(info.sizes, A.sizes[:-2]):  # Each matrix was solved many times.
         info = ops.solve(A, A)[1]
-    return _NAMED.linalg_solve_ex((solution, info))
+    return named_result("linalg_solve_ex", (solution, info))
 
 
 @decomposes("linalg.solve", relayout=_solution_layout)
@@ -142,7 +143,7 @@ def inv_ex(A: Value, *, check_errors: bool = False) -> Any:
     inverse, info = ops.inverse(A)
     if check_errors:
         _require_everywhere(info.eq(0), _SINGULAR)
-    return _NAMED.linalg_inv_ex((inverse, info))
+    return named_result("linalg_inv_ex", (inverse, info))
 
 
 @decomposes("linalg.inv", layout="columns")
@@ -178,12 +179,12 @@ def tensorsolve(input: Value, other: Value, dims: Any = None) -> Value:
 
 @decomposes("linalg.slogdet")
 def linalg_slogdet(A: Value) -> Any:
-    return _NAMED.linalg_slogdet(ops.slogdet(A))
+    return named_result("linalg_slogdet", ops.slogdet(A))
 
 
 @decomposes("slogdet")
 def slogdet(input: Value) -> Any:
-    return _NAMED.slogdet(ops.slogdet(input))
+    return named_result("slogdet", ops.slogdet(input))
 
 
 @decomposes("logdet")
@@ -214,23 +215,24 @@ def det(A: Value) -> Any:
 
 
 def _power_layout(result: Value, input: Value, n: int) -> Layout:
-    return "columns" if n == -1 else "contiguous"
+    return "columns" if as_int(n) == -1 else "contiguous"
 
 
 @decomposes("matrix_power", "linalg.matrix_power", relayout=_power_layout)
 def matrix_power(input: Value, n: int) -> Any:
     if not input.dtype.is_floating_point:
         return NotImplemented
+    n = as_int(n)
     if input.rank < 2:
         raise ShapeError(f"expected matrices, but got {input.type}")
-    facts().require_equal(*input.sizes[-2:], "a square matrix's rows and columns")
+    facts().require_equal(input.sizes[-2], input.sizes[-1], "a square matrix's rows and columns")
     if n == 0:
         return ops.flat_in(terms.identity(input.type), input)
     base = inv(*cast_arguments("linalg_inv", [input])) if n < 0 else input
     if abs(n) > 1:
         (base,) = cast_arguments("matmul", [base])
     result = base
-    for bit in f"{abs(n):b}"[1:]:
+    for bit in f"{abs(n):b}"[1:]:  # Square and multiply, from the highest bit down.
         result = terms.matrix_product(result, result)
         if bit == "1":
             result = terms.matrix_product(result, base)

@@ -13,12 +13,19 @@ from autodiff.ir import ops
 from autodiff.ir.builder import facts
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import common_dtype, is_tensor_value, widen
-from autodiff.passes.decompose.distances import broadcast_together, pairwise_distance
-from autodiff.passes.decompose.operands import require, require_floating
+from autodiff.passes.decompose.distances import pairwise_distance
+from autodiff.passes.decompose.operands import (
+    require,
+    require_broadcasts_to,
+    require_constant,
+    require_floating,
+    require_sizes,
+)
 from autodiff.passes.decompose.reductions import mean, total
 from autodiff.passes.decompose.table import Layout, concrete, decomposes
 
 _Emit = Callable[..., Any]
+_COSINE_EPS = 1e-12  # What eager adds to each squared norm.
 
 
 def loss(
@@ -56,14 +63,9 @@ def reduce(losses: Value, reduction: str, weight: Value | None = None) -> Value:
     return losses if reduction == "none" else (mean if reduction == "mean" else total)(losses)
 
 
-def require_same_sizes(x: Value, y: Value) -> None:
-    for left, right in zip(x.sizes, y.type.sizes_of_rank(x.rank), strict=True):
-        facts().require_equal(left, right, f"the sizes of {x.type} and {y.type}")
-
-
 def _error(input: Value, target: Value, weight: Value | None = None) -> Value:
     if weight is not None:
-        require_same_sizes(input, weight)
+        require_sizes(weight.sizes, input.sizes, "the weight")
     error = input - target
     require_floating(error)
     return error
@@ -106,10 +108,10 @@ def smooth_l1_loss(input: Value, target: Value, reduction: str, beta: Any) -> Va
 
 def _check_binary(input: Value, target: Value, *weights: Value | None) -> None:
     require_floating(input, target)
-    require_same_sizes(input, target)
-    for weight in weights:
-        if weight is not None:
-            require_same_sizes(input, broadcast_together(input, weight)[1])
+    require_sizes(target.sizes, input.sizes, "the target")
+    require_constant("a weight", *weights)
+    for weight in filter(None, weights):
+        require_broadcasts_to(weight, input.sizes)
 
 
 @loss("binary_cross_entropy", "input")
@@ -165,10 +167,10 @@ def gaussian_nll_loss(
         var = ops.full(input.sizes, var, input.dtype, input.device)
     # A number is checked on the host, so that on a GPU too the error can be caught.
     require(ops.item(total(var < 0)).eq(0), "a variance is negative")
-    if var.rank == input.rank - 1:
-        var = ops.reshape(var, (*input.sizes[:-1], 1)) if _leads(var, input) else var
+    if var.rank == input.rank - 1 and all(map(facts().equal, var.sizes, input.sizes)):
+        var = ops.reshape(var, (*input.sizes[:-1], 1))
     require(var.rank == input.rank, "var is of incorrect size")
-    require_same_sizes(input, broadcast_together(input, var)[1])
+    require_broadcasts_to(var, input.sizes)
     # Eager raises a tiny variance to `eps` behind autograd's back.
     var = var + ops.where(var < eps, eps - var, 0).detach()
     error = input - target
@@ -176,13 +178,10 @@ def gaussian_nll_loss(
     return reduce(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
 
 
-def _leads(part: Value, whole: Value) -> bool:
-    return all(map(facts().equal, part.sizes, whole.sizes))
-
-
 @loss("soft_margin_loss", "input")
 def soft_margin_loss(input: Value, target: Value, reduction: str) -> Value:
     require_floating(input)
+    require_constant("the target", target)
     return reduce((-input * ops.expand(target, input.sizes)).exp().log1p(), reduction)
 
 
@@ -202,7 +201,8 @@ def margin_ranking_loss(
     input1: Value, input2: Value, target: Value, margin: Any, reduction: str
 ) -> Value:
     require(input1.rank == input2.rank == target.rank, "the tensors must have one rank")
-    return reduce(ops.clamp_min(-target * (input1 - input2) + ops.mul(margin, 1.0), 0), reduction)
+    margin = ops.mul(margin, 1.0)  # A float, so that integer inputs give a floating-point loss.
+    return reduce(ops.clamp_min(-target * (input1 - input2) + margin, 0), reduction)
 
 
 @loss("hinge_embedding_loss", "input")
@@ -220,7 +220,7 @@ def cosine_embedding_loss(
         return NotImplemented
     require(target.rank <= 1, "expected a 0-d or 1-d target")
     require(input1.rank == input2.rank == target.rank + 1, "the inputs do not fit the target")
-    left, right = (total(x * x, -1) + 1e-12 for x in (input1, input2))
+    left, right = (total(x * x, -1) + _COSINE_EPS for x in (input1, input2))
     cosine = total(input1 * input2, -1) / (left * right).sqrt()
     apart = ops.where(target.eq(-1), ops.clamp_min(cosine - margin, 0), 0)
     return reduce(ops.where(target.eq(1), 1 - cosine, 0) + apart, reduction)

@@ -16,7 +16,7 @@ from autodiff.ir.ops.reductions import average, count_of
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size, product
 from autodiff.passes.decompose.autocast import cast_arguments
-from autodiff.passes.decompose.operands import real, require, require_floating
+from autodiff.passes.decompose.operands import real, require, require_floating, require_sizes
 from autodiff.passes.decompose.table import concrete, decomposes
 
 Normalized = tuple[Value, Value | None, Value | None]
@@ -30,13 +30,7 @@ def _check_parameters(x: Value, sizes: Sequence[Size], *parameters: Value | None
         if parameter is not None:
             allowed = parameter.dtype in (x.dtype, compute_dtype(x.dtype))
             require(allowed, f"a {parameter.dtype} parameter does not fit a {x.dtype} input")
-            _require_sizes(parameter.sizes, sizes)
-
-
-def _require_sizes(given: Sequence[Size], wanted: Sequence[Size]) -> None:
-    require(len(given) == len(wanted), f"expected sizes {list(wanted)}, but got {list(given)}")
-    for left, right in zip(given, wanted, strict=True):
-        facts().require_equal(left, right, f"the sizes {list(given)} and {list(wanted)}")
+            require_sizes(parameter.sizes, sizes, "a parameter")
 
 
 def _affine(y: Value, weight: Value | None, bias: Value | None, shape: Sequence[Size]) -> Value:
@@ -46,7 +40,7 @@ def _affine(y: Value, weight: Value | None, bias: Value | None, shape: Sequence[
 
 def _trailing_dims(x: Value, shape: Sequence[Size]) -> list[int]:
     require(0 < len(shape) <= x.rank, f"{list(shape)} are not the last sizes of {x.type}")
-    _require_sizes(x.sizes[-len(shape) :], shape)
+    require_sizes(x.sizes[-len(shape) :], shape, "the end of the input")
     return list(range(x.rank - len(shape), x.rank))
 
 
@@ -77,7 +71,7 @@ def rms_norm(
     require_floating(input)
     dims, x = _trailing_dims(input, normalized_shape), widen(input)
     if weight is not None:
-        _require_sizes(weight.sizes, normalized_shape)
+        require_sizes(weight.sizes, normalized_shape, "the weight")
     y = x * (average(x * x, dims) + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
     return ops.to(_affine(y, weight, None, normalized_shape), input.dtype)
 
@@ -108,6 +102,7 @@ def _require_several(count: Size) -> None:
 
 
 def _moved(running: Value | None, observed: Value, momentum: Any) -> Value | None:
+    """A running statistic after one more observation."""
     if running is None:
         return None
     observed = ops.reshape(observed, running.sizes)
@@ -123,6 +118,7 @@ def _normalize_channels(
     momentum: Any,
     eps: Any,
 ) -> Normalized:
+    """By the statistics over `dims` if it is to `observe`, and otherwise by the running ones."""
     shape, (running_mean, running_var) = _channel_shape(x), running
     _check_parameters(x, shape[1:2], *running, *parameters)
     require((running_mean is None) == (running_var is None), "give both statistics or neither")

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from autodiff.ir import ops
+from autodiff.ir.builder import facts
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import common_dtype, is_tensor_value, widen
 from autodiff.ir.ops.reductions import reduced_type
-from autodiff.ir.sizes import Expr
+from autodiff.ir.ops.rules import same_device, same_dtype
+from autodiff.ir.sizes import Expr, Size
 from autodiff.ir.types import wrap_dim
 from autodiff.passes.decompose.table import concrete
 
@@ -34,6 +36,35 @@ def require_floating(*tensors: Value) -> None:
     require_tensors(*tensors)
     for x in tensors:
         require(x.dtype.is_floating_point, f"expected a floating-point tensor, but got {x.dtype}")
+
+
+def require_alike(*tensors: Value | None) -> None:
+    """Of one dtype, and on one device."""
+    types = [x.type for x in tensors if x is not None]
+    same_dtype(*types)
+    same_device(*types)
+
+
+def require_scalar(value: Any) -> None:
+    """A number, or a tensor with no dimensions."""
+    if is_tensor_value(value) and value.rank:
+        raise ShapeError(f"expected a value with no dimensions, but got {value.type}")
+
+
+def require_sizes(given: Sequence[Size], wanted: Sequence[Size], what: str) -> None:
+    require(len(given) == len(wanted), f"{what} has the sizes {list(given)}, not {list(wanted)}")
+    for left, right in zip(given, wanted, strict=True):
+        facts().require_equal(left, right, f"the sizes {list(given)} of {what} and {list(wanted)}")
+
+
+def require_broadcasts_to(x: Value, sizes: Sequence[Size]) -> None:
+    ops.expand(x, sizes)  # For the checks of its shape rule; nothing reads the result.
+
+
+def require_constant(what: str, *tensors: Value | None) -> None:
+    """Eager refuses an argument that requires a gradient, if it has no formula for it."""
+    for x in filter(None, tensors):
+        require(not x.type.requires_grad, f"{what} cannot require a gradient")
 
 
 def reject_bool(*operands: Any) -> None:
@@ -94,6 +125,7 @@ def rounded_once(emit: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def one_dim(x: Value, dim: Any) -> int:
+    """A dimension of `x`, counted from the front. Unlike `as_dim`, it refuses a bool or a list."""
     dim = concrete(dim)
     require(type(dim) is int, f"expected a dimension, but got {dim!r}")
     return wrap_dim(dim, x.rank)

@@ -21,6 +21,7 @@ from autodiff.passes.decompose.operands import (
     require,
     require_fits,
     require_floating,
+    require_scalar,
     require_tensors,
     rounded_once,
 )
@@ -223,8 +224,8 @@ decomposes("Tensor.where", layout="pointwise")(
 
 @decomposes("masked_fill")
 def masked_fill(input: Value, mask: Value, value: Any) -> Value:
+    require_scalar(value)
     if is_tensor_value(value):
-        require(value.rank == 0, "masked_fill takes a number or a 0-d tensor")
         return ops.where(mask, ops.to(value, input.dtype), input)
     require_fits(value, input.dtype)
     keeps_dtype = common_dtype(input, value) == input.dtype

@@ -19,13 +19,16 @@ from autodiff.passes.decompose.integers import as_int, as_ints, as_size, listed
 from autodiff.passes.decompose.operands import require_floating
 from autodiff.passes.decompose.table import Arranged, Layout, Relayout, decomposes
 
+_ONE_ROW = 1, 1, 0, 1  # The kernel, stride, padding and dilation that leave a dimension alone.
+
 
 def _window(rank: int, kernel: Any, stride: Any, *more: Any) -> list[tuple[int, ...]]:
     """The settings for two dimensions or three: a line is pooled as an image with one row."""
     stride = kernel if stride is None or listed(stride) == [] else stride
-    neutral = (1, 1, 0, 1) if rank == 1 else None
     settings = [as_ints(setting, rank) for setting in (kernel, stride, *more)]
-    return [(neutral[at], *s) for at, s in enumerate(settings)] if neutral else settings
+    if rank > 1:
+        return settings
+    return [(down, *across) for down, across in zip(_ONE_ROW, settings, strict=False)]
 
 
 def pool_layout(rank: int) -> Relayout:
@@ -39,6 +42,7 @@ def _images(x: Value, rank: int) -> Value:
 
 
 def _restored(result: Value, x: Value, rank: int) -> Value:
+    """Undoes `_images(x)` on a result."""
     return batched_as(terms.squeeze(result, 2) if rank == 1 else result, x)
 
 

@@ -15,6 +15,7 @@ from autodiff.ir.ops.composites import common_dtype
 from autodiff.ir.ops.rules import broadcast, same_device, same_dtype
 from autodiff.ir.sizes import hint_of
 from autodiff.passes.decompose.integers import as_dim
+from autodiff.passes.decompose.operands import require_broadcasts_to, require_sizes
 from autodiff.passes.decompose.table import decomposes
 
 
@@ -138,7 +139,7 @@ def _add_scaled(input: Value, product: Value, beta: Any, alpha: Any) -> Any:
     whole = not common_dtype(beta, alpha).is_floating_point
     if not (same_dtype(input.type, product.type).is_floating_point or whole) or alpha == 0:
         return NotImplemented
-    ops.expand(input, product.sizes)
+    require_broadcasts_to(input, product.sizes)
     product = product if alpha == 1 else product * alpha
     if beta == 1:
         return input + product
@@ -192,8 +193,7 @@ def linear(input: Value, weight: Value, bias: Value | None = None) -> Any:
 def bilinear(input1: Value, input2: Value, weight: Value, bias: Value | None = None) -> Value:
     outputs, left, right = weight.type.sizes_of_rank(3)
     batch = input1.sizes[:-1]
-    for wanted, given in zip((*batch, right), input2.type.sizes_of_rank(input1.rank), strict=True):
-        facts().require_equal(wanted, given, "the sizes that the second input needs and has")
+    require_sizes(input2.sizes, (*batch, right), "the second input")
     same_dtype(*(x.type for x in (input1, input2, weight, bias) if x is not None))
     halfway = matmul(input1, ops.reshape(ops.permute(weight, (1, 0, 2)), (left, outputs * right)))
     halfway = ops.reshape(halfway, (*batch, outputs, right))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,13 +16,13 @@ from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import compute_dtype, is_tensor_value
 from autodiff.ir.ops.rules import broadcast
-from autodiff.ir.sizes import Size
 from autodiff.ir.types import TensorType
 from autodiff.passes.decompose.factories import register_factory, requested
 from autodiff.passes.decompose.integers import as_dim, as_size, lift, lower
 from autodiff.passes.decompose.operands import require, require_floating
 from autodiff.passes.decompose.searching import search
-from autodiff.passes.decompose.table import BY_PATH, Layout, decomposes
+from autodiff.passes.decompose.sorting import argsort, topk
+from autodiff.passes.decompose.table import Layout, decomposes
 
 _WIDEST_RANGE = 1 << 40  # Beyond it, 53 random bits would favour some integers noticeably.
 
@@ -41,7 +41,8 @@ def _draws(*names: str, layout: Layout = "preserve") -> Callable[[Any], Any]:
     return register
 
 
-def _uniform(kind: TensorType, dtype: torch.dtype | None = None) -> Value:
+def uniform(kind: TensorType, dtype: torch.dtype | None = None) -> Value:
+    """A fresh draw from [0, 1), in `dtype` or else in that of `kind`."""
     dtype = dtype or kind.dtype
     if not dtype.is_floating_point:
         raise ShapeError(f"this distribution needs a floating-point dtype, but got {dtype}")
@@ -49,7 +50,8 @@ def _uniform(kind: TensorType, dtype: torch.dtype | None = None) -> Value:
 
 
 def _fine_uniform(kind: TensorType) -> Value:
-    return _uniform(kind, compute_dtype(kind.dtype))
+    """With at least the precision of float32."""
+    return uniform(kind, compute_dtype(kind.dtype))
 
 
 def _normal(kind: TensorType) -> Value:
@@ -60,7 +62,7 @@ def _normal(kind: TensorType) -> Value:
 
 def _exponential(kind: TensorType) -> Value:
     """In double precision and never 0, because its logarithm and its reciprocal are taken."""
-    return -(_uniform(kind, torch.float64) * (1 - 2.0**-52) + 2.0**-54).log()
+    return -(uniform(kind, torch.float64) * (1 - 2.0**-52) + 2.0**-54).log()
 
 
 def _replacing(draw: Value, *operands: Any) -> Value:
@@ -72,14 +74,15 @@ def _replacing(draw: Value, *operands: Any) -> Value:
 
 
 def _contents(draw: Value, x: Value) -> Value:
+    """The draw as the new contents of `x`."""
     return _replacing(ops.to(draw, x.dtype), x)
 
 
-def _is_probability(p: Any) -> Any:
+def is_probability(p: Any) -> Any:
     return ops.ge(p, 0) & ops.le(p, 1) if isinstance(p, Value) else 0 <= p <= 1
 
 
-register_factory("rand", _uniform)
+register_factory("rand", uniform)
 register_factory("randn", lambda kind: ops.to(_normal(kind), kind.dtype))
 
 
@@ -94,11 +97,12 @@ def _integers(kind: TensorType | None, low: Any, high: Any) -> Any:
         if low < limits[0] or low + span - 1 > limits[1]:
             return NotImplemented
     require(span > 0 if isinstance(span, int) else ops.gt(lower(span), 0), "the range is empty")
-    offsets = ops.to(_uniform(kind, torch.float64) * lower(span), torch.int64)
+    offsets = ops.to(uniform(kind, torch.float64) * lower(span), torch.int64)
     return ops.to(offsets + lower(low), kind.dtype)
 
 
 def _exact_integers(dtype: torch.dtype) -> tuple[float, float]:
+    """The range in which `dtype` holds every integer."""
     if dtype.is_floating_point:
         return -2 / torch.finfo(dtype).eps, 2 / torch.finfo(dtype).eps
     return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
@@ -129,7 +133,7 @@ def randperm(n: Any, **options: Any) -> Any:
     kind = requested([n], torch.int64, **options)
     if kind is None or kind.dtype not in (torch.int64, torch.int32):
         return NotImplemented
-    return ops.to(BY_PATH["torch.argsort"].emit(_uniform(kind, torch.float64)), kind.dtype)
+    return ops.to(argsort(uniform(kind, torch.float64)), kind.dtype)
 
 
 @_draws("Tensor.uniform_")
@@ -175,7 +179,7 @@ def exponential_(input: Value, lambd: Any = 1.0) -> Value:
 def cauchy_(input: Value, median: Any = 0.0, sigma: Any = 1.0) -> Value:
     require_floating(input)
     require(sigma > 0, "the scale is not positive")
-    angle = (_uniform(input.type, torch.float64) - 0.5) * math.pi
+    angle = (uniform(input.type, torch.float64) - 0.5) * math.pi
     return _contents(angle.tan() * sigma + median, input)
 
 
@@ -187,12 +191,12 @@ def geometric_(input: Value, p: Any) -> Value:
 
 @_draws("Tensor.bernoulli_")
 def bernoulli_(input: Value, p: Any = 0.5) -> Value:
-    require(_is_probability(p), "a probability is not between 0 and 1")
+    require(is_probability(p), "a probability is not between 0 and 1")
     if is_tensor_value(p):
         require_floating(p)
         p = ops.expand(p, input.sizes)
     dtype = compute_dtype(p.dtype) if is_tensor_value(p) else torch.float32
-    return _replacing(ops.to(_uniform(input.type, dtype) < p, input.dtype), input)
+    return _replacing(ops.to(uniform(input.type, dtype) < p, input.dtype), input)
 
 
 @_draws("bernoulli", layout="contiguous")
@@ -212,10 +216,10 @@ def multinomial(input: Value, num_samples: Any, replacement: bool = False) -> Va
     if count == 1:  # The first to finish a race of exponential clocks.
         return ops.argmax(weights / _exponential(weights.type), last, True)
     if not replacement:
-        return BY_PATH["torch.topk"].emit(weights / _exponential(weights.type), count)[1]
-    totals = BY_PATH["torch.cumsum"].emit(weights, last)
+        return topk(weights / _exponential(weights.type), count)[1]
+    totals = ops.cumsum(weights, last)
     whole = ops.window(totals, last, input.sizes[last] - 1, 1)
-    marks = whole * _uniform(weights.type.with_sizes([*input.sizes[:last], count]))
+    marks = whole * uniform(weights.type.with_sizes([*input.sizes[:last], count]))
     return search(totals, marks, right=True)
 
 
@@ -227,76 +231,8 @@ def gumbel_softmax(
         return NotImplemented
     dim = as_dim(dim, logits.rank)
     noise = ops.to(-_exponential(logits.type).log(), logits.dtype)
-    soft = BY_PATH["torch.softmax"].emit((logits + noise) / tau, dim)
+    soft = ops.softmax((logits + noise) / tau, dim)
     if not hard:
         return soft
     winner = terms.positions(soft, dim).eq(ops.argmax(soft, dim, True))
     return ops.to(winner, soft.dtype) - ops.detach(soft) + soft
-
-
-def _drop(x: Value, p: Any, training: bool, sizes: Sequence[Size], alpha: bool = False) -> Value:
-    """One draw for each element of `sizes`. With `alpha`, mean and variance are kept for SELU."""
-    require(_is_probability(p), "the dropout probability is not between 0 and 1")
-    if not training or p == 0 or x.type.numel == 0:
-        return x
-    require_floating(x)
-    if p == 1:
-        return x * 0
-    dtype = compute_dtype(x.dtype)
-    kept = ops.to(_uniform(x.type.with_sizes(sizes), torch.float32) >= p, dtype)
-    saturation = 1.7580993408473766
-    variance = (saturation**2 * p + 1) * (1 - p) if alpha else (1 - p) ** 2
-    gain = ops.where(p < 1, variance**-0.5, 0.0) if isinstance(p, Value) else variance**-0.5
-    result = x * (kept * gain)
-    return ops.to(result + (kept - 1 + p) * (saturation * gain) if alpha else result, x.dtype)
-
-
-def _channels(x: Value, lead: int = 2) -> tuple[Size, ...]:
-    require(x.rank >= lead, f"dropping whole channels needs more dimensions than {x.type}")
-    return *x.sizes[:lead], *[1] * (x.rank - lead)
-
-
-@decomposes("F.dropout", layout="cast")
-def dropout(input: Value, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Value:
-    return _drop(input, p, training, input.sizes)
-
-
-@decomposes("F.alpha_dropout", layout="cast")
-def alpha_dropout(
-    input: Value, p: Any = 0.5, training: bool = False, inplace: bool = False
-) -> Value:
-    return _drop(input, p, training, input.sizes, alpha=True)
-
-
-@decomposes("F.feature_alpha_dropout", layout="cast")
-def feature_alpha_dropout(
-    input: Value, p: Any = 0.5, training: bool = False, inplace: bool = False
-) -> Value:
-    return _drop(input, p, training, _channels(input) if training else (), alpha=True)
-
-
-def _register_channel_dropout(rank: int) -> None:
-    @decomposes(f"F.dropout{rank}d", layout="cast")
-    def emit(input: Value, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
-        # Torch warns about other ranks, and reads three dimensions as a batch even for images.
-        if input.rank != rank + 2 and (rank == 2 or input.rank != rank + 1):
-            return NotImplemented
-        return _drop(input, p, training, _channels(input, input.rank - rank))
-
-
-for _rank in (1, 2, 3):
-    _register_channel_dropout(_rank)
-
-
-def _register_kernel_dropout(name: str, by_channel: bool, alpha: bool) -> None:
-    @decomposes(f"torch.{name}", layout="cast")
-    def emit(input: Value, p: Any, train: bool) -> Value:
-        return _drop(
-            input, p, train, _channels(input) if by_channel and train else input.sizes, alpha
-        )
-
-
-_register_kernel_dropout("dropout", by_channel=False, alpha=False)
-_register_kernel_dropout("feature_dropout", by_channel=True, alpha=False)
-_register_kernel_dropout("alpha_dropout", by_channel=False, alpha=True)
-_register_kernel_dropout("feature_alpha_dropout", by_channel=True, alpha=True)

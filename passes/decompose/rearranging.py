@@ -15,7 +15,7 @@ from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size, hint_of
 from autodiff.passes.decompose import views
 from autodiff.passes.decompose.autocast import cast_arguments
-from autodiff.passes.decompose.indexing import spread
+from autodiff.passes.decompose.indexing import gather_along, spread
 from autodiff.passes.decompose.integers import (
     as_dims,
     as_int,
@@ -71,7 +71,7 @@ def _roll_along(x: Value, shift: Size, dim: int) -> Value:
         cut = length - shift if shift > 0 else -shift
     if hint_of(cut) is None or (cut == -shift % length and not isinstance(cut, int)):
         index = (ops.iota(length, x.device) - lower(shift)) % length
-        return terms.from_front(ops.gather(terms.to_front(x, [dim]), index), [dim])
+        return gather_along(x, dim, index)
     return ops.concat(ops.window(x, dim, cut, length - cut), ops.window(x, dim, 0, cut), dim=dim)
 
 
@@ -86,6 +86,7 @@ def roll(input: Value, shifts: Any, dims: Any = ()) -> Value:
 
 
 def _margin(x: Value, dim: int, length: Size, mode: str, at_end: bool) -> Value:
+    """The padding for one side, in a mode that copies it from `x`."""
     size = x.sizes[dim]
     if mode == "replicate":
         edge = ops.window(x, dim, (size - 1) * at_end, 1)

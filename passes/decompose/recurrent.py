@@ -12,25 +12,15 @@ from autodiff.ir.builder import facts
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.control import counted_loop
-from autodiff.ir.ops.rules import same_device, same_dtype
-from autodiff.ir.sizes import Size
+from autodiff.ir.ops.registry import Op
 from autodiff.passes.decompose.autocast import cast_arguments
+from autodiff.passes.decompose.dropout import dropout
 from autodiff.passes.decompose.integers import as_int
+from autodiff.passes.decompose.operands import require_alike, require_sizes
 from autodiff.passes.decompose.products import linear
-from autodiff.passes.decompose.random import dropout
-from autodiff.passes.decompose.table import BY_PATH, decomposes
-from autodiff.passes.decompose.views import order_before_permute, split_with_sizes
-
-
-def _require_sizes(x: Value, sizes: Sequence[Size], what: str) -> None:
-    for given, wanted in zip(x.type.sizes_of_rank(len(sizes)), sizes, strict=True):
-        facts().require_equal(given, wanted, f"{what} is {x.type}, not of {list(sizes)}: sizes")
-
-
-def _require_alike(*tensors: Value | None) -> None:
-    types = [x.type for x in tensors if x is not None]
-    same_dtype(*types)
-    same_device(*types)
+from autodiff.passes.decompose.splitting import pieces
+from autodiff.passes.decompose.table import decomposes
+from autodiff.passes.decompose.views import order_before_permute
 
 
 def _linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
@@ -38,19 +28,19 @@ def _linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     return linear(*cast_arguments("linear", (x, weight, bias)))
 
 
-def _lstm_gates(gates: Value) -> list[Value]:
+def lstm_gates(gates: Value) -> list[Value]:
     write, keep, fresh, show = ops.constant_chunk(gates, chunks=4, dim=1)
     return [write.sigmoid(), keep.sigmoid(), fresh.tanh(), show.sigmoid()]
 
 
-def _lstm_update(gates: Sequence[Value], cell: Value) -> list[Value]:
+def lstm_update(gates: Sequence[Value], cell: Value) -> list[Value]:
     write, keep, fresh, show = gates
     cell = keep * cell + write * fresh
     return [show * cell.tanh(), cell]
 
 
 def _lstm(from_input: Value, from_hidden: Value, hidden: Value, cell: Value) -> list[Value]:
-    return _lstm_update(_lstm_gates(from_input + from_hidden), cell)
+    return lstm_update(lstm_gates(from_input + from_hidden), cell)
 
 
 def _gru(from_input: Value, from_hidden: Value, hidden: Value) -> list[Value]:
@@ -60,16 +50,20 @@ def _gru(from_input: Value, from_hidden: Value, hidden: Value) -> list[Value]:
     return [(hidden - fresh) * keep + fresh]
 
 
-def _elman(activation: str) -> Callable[..., list[Value]]:
-    return lambda from_input, from_hidden, _: [BY_PATH[activation].emit(from_input + from_hidden)]
+def _elman(activation: Op) -> Callable[..., list[Value]]:
+    return lambda from_input, from_hidden, _: [activation(from_input + from_hidden)]
 
 
 class _Cell(NamedTuple):
+    """A kind of recurrent network."""
+
     gates: int
     update: Callable[..., list[Value]]  # From the two products and the state to the next state.
 
 
 class _Weights(NamedTuple):
+    """Those of one layer in one direction."""
+
     of_input: Value
     of_hidden: Value
     input_bias: Value | None = None
@@ -77,17 +71,19 @@ class _Weights(NamedTuple):
     projection: Value | None = None
 
     def check(self, cell: _Cell, x: Value, state: Sequence[Value]) -> None:
-        _require_alike(*cast_arguments("linear", (x, *state, *self)))
+        require_alike(*cast_arguments("linear", (x, *state, *self)))
         batch = x.sizes[-2]
         _, output = state[0].type.sizes_of_rank(2)
         _, width = state[-1].type.sizes_of_rank(2)  # With a projection, the two differ.
         for part in state:
-            _require_sizes(part, (batch, part.sizes[1] if self.projection else width), "the state")
+            require_sizes(
+                part.sizes, (batch, part.sizes[1] if self.projection else width), "the state"
+            )
         gates = cell.gates * width
         wanted = (gates, x.sizes[-1]), (gates, output), (gates,), (gates,), (output, width)
         for name, weight, sizes in zip(self._fields, self, wanted, strict=True):
             if weight is not None:
-                _require_sizes(weight, sizes, f"the weight `{name}`")
+                require_sizes(weight.sizes, sizes, f"the weight `{name}`")
 
     def step(self, cell: _Cell, from_input: Value, state: Sequence[Value]) -> list[Value]:
         from_hidden = _linear(state[0], self.of_hidden, self.hidden_bias)
@@ -120,20 +116,21 @@ def _cast_together(params: Sequence[Value]) -> Sequence[Value]:
     sources = [p.node.inputs[0] for p in params if p.node is not None and p.op is ops.to]
     if len(sources) != len(params) or len({x.dtype for x in sources}) != 1:
         return params
-    _require_alike(*params)
+    require_alike(*params)
     flat = ops.to(ops.concat(*map(terms.flatten, sources), dim=0), params[0].dtype)
-    pieces = split_with_sizes(flat, [x.type.numel for x in sources])
-    return [ops.reshape(piece, x.sizes) for piece, x in zip(pieces, sources, strict=True)]
+    parts = pieces(flat, 0, [x.type.numel for x in sources])
+    return [ops.reshape(part, x.sizes) for part, x in zip(parts, sources, strict=True)]
 
 
 def _group_weights(params: Sequence[Value], count: int, has_biases: bool) -> list[_Weights]:
     each, plain = len(params) // count, 4 if has_biases else 2
     if each * count != len(params) or each - plain not in (0, 1):
         raise ShapeError(f"{len(params)} weights do not fit {count} layers and directions")
-    groups = [params[at : at + each] for at in range(0, len(params), each)]
-    return [
-        _Weights(*g[:plain])._replace(projection=g[plain] if each > plain else None) for g in groups
-    ]
+    weights = []
+    for first in range(0, len(params), each):
+        projection = params[first + plain] if each > plain else None
+        weights.append(_Weights(*params[first : first + plain])._replace(projection=projection))
+    return weights
 
 
 def _runs_in_onednn(x: Value, first: _Weights) -> bool:
@@ -176,7 +173,9 @@ def _register(name: str, cell: _Cell) -> None:
         xs = terms.move_dim(input, 1, 0) if batch_first else input
         facts().require_at_most(1, xs.sizes[0], "the sequence is empty")
         for part in initial:
-            _require_sizes(part, (layers * directions, xs.sizes[1], part.sizes[-1]), "the state")
+            require_sizes(
+                part.sizes, (layers * directions, xs.sizes[1], part.sizes[-1]), "the state"
+            )
         params = _cast_together(cast_arguments("linear", params))
         weights = _group_weights(params, layers * directions, has_biases)
         if name == "lstm" and _runs_in_onednn(input, weights[0]):
@@ -197,65 +196,5 @@ def _register(name: str, cell: _Cell) -> None:
 
 _register("lstm", _Cell(4, _lstm))
 _register("gru", _Cell(3, _gru))
-_register("rnn_tanh", _Cell(1, _elman("torch.tanh")))
-_register("rnn_relu", _Cell(1, _elman("torch.relu")))
-
-
-@decomposes("aten._thnn_fused_lstm_cell")
-def fused_lstm_cell(
-    input_gates: Value,
-    hidden_gates: Value,
-    cx: Value,
-    input_bias: Value | None = None,
-    hidden_bias: Value | None = None,
-) -> tuple[Value, ...]:
-    """The next hidden and cell states, and a workspace that holds the activated gates."""
-    _require_alike(input_gates, hidden_gates, cx, input_bias, hidden_bias)
-    batch, width = cx.type.sizes_of_rank(2)
-    for gates in input_gates, hidden_gates:
-        _require_sizes(gates, (batch, 4 * width), "a tensor of gates")
-    if (input_bias is None) != (hidden_bias is None):
-        raise ShapeError("expected both biases, or neither")
-    total = input_gates + hidden_gates
-    for bias in filter(None, (input_bias, hidden_bias)):
-        _require_sizes(bias, (4 * width,), "a bias")
-        total = total + bias
-    activated = _lstm_gates(total)
-    return *_lstm_update(activated, cx), ops.concat(*activated, dim=1)
-
-
-@decomposes("aten._thnn_fused_lstm_cell_backward_impl")
-def fused_lstm_cell_gradients(
-    grad_hy: Value | None,
-    grad_cy: Value | None,
-    cx: Value,
-    cy: Value,
-    workspace: Value,
-    has_bias: bool,
-) -> tuple[Value | None, ...]:
-    """The gradients of the gates, of the old cell state and of a bias."""
-    _require_alike(grad_hy, grad_cy, cx, cy, workspace)
-    batch, width = cx.type.sizes_of_rank(2)
-    for x in filter(None, (grad_hy, grad_cy, cy)):
-        _require_sizes(x, (batch, width), "a state or its gradient")
-    _require_sizes(workspace, (batch, 4 * width), "the workspace")
-    if grad_hy is None and grad_cy is None:
-        return None, None, None
-    grad_hy, grad_cy = (grad or terms.zeros_like(cx) for grad in (grad_hy, grad_cy))
-    write, keep, fresh, show = ops.constant_chunk(workspace, chunks=4, dim=1)
-    squashed = cy.tanh()
-    grad = grad_hy * show * (1 - squashed * squashed) + grad_cy
-    gates = ops.concat(
-        grad * fresh * (1 - write) * write,
-        grad * cx * (1 - keep) * keep,
-        grad * write * (1 - fresh * fresh),
-        grad_hy * squashed * (1 - show) * show,
-        dim=1,
-    )
-    return gates, grad * keep, ops.sum(gates, [0]) if has_bias else None
-
-
-@decomposes("aten._thnn_fused_lstm_cell_backward")
-def fused_lstm_cell_backward(*args: Any, **named: Any) -> tuple[Value | None, ...]:
-    gates, cell, bias = fused_lstm_cell_gradients(*args, **named)
-    return gates, gates, cell, bias, bias
+_register("rnn_tanh", _Cell(1, _elman(ops.tanh)))
+_register("rnn_relu", _Cell(1, _elman(ops.relu)))

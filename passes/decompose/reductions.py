@@ -62,7 +62,7 @@ def mean(
 ) -> Value:
     dtype = dtype or input.dtype
     require(dtype.is_floating_point, f"a mean needs a floating-point dtype, but got {dtype}")
-    x = input if dtype == input.dtype else ops.to(input, dtype)
+    x = ops.to(input, dtype)
     return ops.to(average(widen(x), folded_dims(x, dim), keepdim), dtype)
 
 
@@ -87,17 +87,21 @@ def count_nonzero(input: Value, dim: Any = None) -> Value:
     return total(truth(input), dim)
 
 
-def _logical(name: str, holds: Callable[[Value, Callable[[Value], Value]], Value]) -> None:
+def _logical(name: str, every: bool) -> None:
+    """`any` counts the true elements, and `all` the false ones."""
+
     @decomposes(name, f"_is_{name}_true")
     def emit(input: Value, dim: Any = None, keepdim: bool = False) -> Value:
         # Unlike other reductions, these take an empty list to mean no dimension.
         dims = [] if dim in ((), []) else folded_dims(input, dim)
-        result = holds(truth(input), lambda x: ops.sum(ops.to(x, torch.int64), dims, keepdim))
+        counted = ~truth(input) if every else truth(input)
+        count = ops.sum(ops.to(counted, torch.int64), dims, keepdim)
+        result = count.eq(0) if every else count.ne(0)
         return ops.to(result, torch.uint8) if input.dtype == torch.uint8 else result
 
 
-_logical("any", lambda x, count: count(x).ne(0))
-_logical("all", lambda x, count: count(~x).eq(0))
+_logical("any", every=False)
+_logical("all", every=True)
 
 
 def _ordered(x: Value) -> Value:
@@ -119,6 +123,7 @@ def amin(input: Value, dim: Any = (), keepdim: bool = False) -> Value:
 
 
 def _overall(reduction: Op, x: Value) -> Value:
+    """The extreme of all elements. Its ties share the gradient, NaNs too."""
     value = _extreme(reduction, x.detach(), None, False)
     return ops.among_ties(x, value) if x.dtype.is_floating_point else value
 

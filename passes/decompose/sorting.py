@@ -24,7 +24,7 @@ from autodiff.passes.decompose.operands import (
 from autodiff.passes.decompose.reductions import choose
 from autodiff.passes.decompose.table import concrete, decomposes
 
-INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
+_INTERPOLATIONS = ("linear", "lower", "higher", "midpoint", "nearest")
 
 
 @decomposes("sort", layout="preserve")
@@ -108,7 +108,7 @@ def _quantile(name: str, skips_nan: bool) -> None:
         interpolation: str = "linear",
     ) -> Value:
         require(input.dtype in (torch.float32, torch.float64), "expected Float or Double")
-        require(interpolation in INTERPOLATIONS, f"unknown interpolation {interpolation!r}")
+        require(interpolation in _INTERPOLATIONS, f"unknown interpolation {interpolation!r}")
         facts().require_at_most(1, input.type.numel, "a quantile needs elements")
         q = q if is_tensor_value(q) else constant_like(input, q)
         require(q.rank <= 1 and q.dtype == input.dtype, "q must be a vector of the input's dtype")

@@ -51,6 +51,7 @@ def _index_tensor(item: Any, device: torch.device) -> Value | None:
 
 
 def _items(x: Value, index: Any) -> list[Any] | None:
+    """The items of a subscript, with lists as tensors. None if it is left to torch."""
     if isinstance(index, list) and not all(map(_is_number, index)):
         return None  # Torch reads some of these as tuples.
     items = []
@@ -75,6 +76,7 @@ def _span(item: Any) -> int:
 
 
 def _take(x: Value, dim: int, item: Any) -> tuple[Value, Callable[[Value], Value]]:
+    """The view that a None, an integer or a slice takes, and how to write it back."""
     if item is None:
         return terms.unsqueeze(x, dim), lambda new: terms.squeeze(new, dim)
     if not isinstance(item, slice):
@@ -132,19 +134,17 @@ def assign(x: Value, index: Any, value: Any) -> Any:
         return NotImplemented
     view, tensors, write_backs = _apply_views(x, items)
     if not tensors:
-        new = spread(
-            drop_leading_ones(value, view.rank) if is_tensor_value(value) else value, view.type
-        )
+        value = drop_leading_ones(value, view.rank) if is_tensor_value(value) else value
+        new = spread(value, view.type)
         if x.type.requires_grad and view.type.numel == x.type.numel:
             new = ops.flat_in(new, view)  # What is overwritten gets zeros, not None.
     elif is_tensor_value(value) and value.dtype != x.dtype:
         return NotImplemented
     else:
-        value = (
-            drop_leading_ones(value, 0)
-            if is_tensor_value(value)
-            else spread(value, x.type.with_sizes(()))
-        )
+        if is_tensor_value(value):
+            value = drop_leading_ones(value, 0)
+        else:
+            value = spread(value, x.type.with_sizes(()))
         new = indexing.index_put(view, tensors, value)
         if new is NotImplemented:
             return new

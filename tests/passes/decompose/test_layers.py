@@ -96,3 +96,21 @@ def test_multi_head_attention(need_weights):
         return layer(x, memory, memory, padding, need_weights)
 
     assert_compiles_like_eager(fn, leaf(2, 3, 8), leaf(2, 5, 8), order=1)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, w: F.cross_entropy(x, torch.arange(3), w),
+        lambda x, w: F.nll_loss(x, torch.arange(3), w),
+        lambda x, w: F.multi_margin_loss(x, torch.arange(3), weight=w),
+        lambda x, w: F.binary_cross_entropy(x.sigmoid(), x.detach().sigmoid(), w),
+        lambda x, w: F.binary_cross_entropy_with_logits(x, x.detach().sigmoid(), w),
+        lambda x, w: F.binary_cross_entropy_with_logits(x, x.detach().sigmoid(), pos_weight=w),
+        lambda x, w: F.soft_margin_loss(x[0], w),
+    ],
+)
+def test_a_loss_refuses_to_train_what_eager_has_no_formula_for(loss):
+    for version in loss, autodiff.jit(loss, strict=True):
+        with pytest.raises(RuntimeError, match="not differentiable"):
+            version(leaf(3, 3), leaf(3))
