@@ -27,8 +27,9 @@ def fresh_key(device: torch.device) -> Value:
 
 
 def _seed(graph: Graph, device: torch.device) -> Value:
+    """The one seed that the graph draws for this device, at its top."""
     where = graph.constant(device)
-    for node in where.users:
+    for node, _ in where.uses:
         if node.op is ops.seed:
             return node.output
     assert where.node is not None

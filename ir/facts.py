@@ -48,7 +48,9 @@ class SizeFacts:
         self.guards: list[Condition] = []
         self.unchecked: list[tuple[Condition, str]] = []  # The builder turns these into asserts.
         self.replacements: dict[Symbol, Size] = {}
-        self._known: list[Condition] = []
+        # What the guards say, resolved: for each relation, the sizes that stand in it to zero.
+        self._known: dict[str, set[Size]] = {"==": set(), "!=": set(), ">=": set()}
+        self._bound_at: dict[Size, int] = {}  # Where among the guards each expression is bounded.
         self._symbols_made = 0
 
     def fresh_symbol(self, stem: str, low: Size | None = 0, high: Size | None = None) -> Symbol:
@@ -77,7 +79,7 @@ class SizeFacts:
             return {"==": size == 0, "!=": size != 0, ">=": size >= 0}[relation]
         if size is UNKNOWN:
             return False
-        known = [self.resolve(fact.size) for fact in self._known if fact.relation == relation]
+        known = self._known[relation]
         if relation == ">=":
             return any(proves_nonnegative(size - fact) for fact in (0, *known))
         if size in known or -size in known:
@@ -154,13 +156,24 @@ class SizeFacts:
 
     def _guard(self, condition: Condition) -> None:
         condition = condition._replace(size=self.resolve(condition.size))
-        self.guards.append(condition)
-        if condition.relation == "==" and self._eliminate(condition.size):
+        if condition.relation == ">=":
+            self._guard_bound(condition)
             return
-        self._known.append(condition)
-        if condition.relation == ">=" and len(symbols_of(condition.size)) == 1:
-            (symbol,) = symbols_of(condition.size)
-            factor, rest = split_linear(condition.size, symbol)
+        self.guards.append(condition)
+        if condition.relation == "!=" or not self._eliminate(condition.size):
+            self._known[condition.relation].add(condition.size)
+
+    def _guard_bound(self, condition: Condition) -> None:
+        """A tighter bound takes the last one's place, so `x[0]` to `x[999]` leave one guard."""
+        size, known = condition.size, self._known[">="]
+        at = self._bound_at.setdefault(size - terms_of(size).get((), 0), len(self.guards))
+        if at < len(self.guards):
+            known.discard(self.resolve(self.guards[at].size))
+        self.guards[at : at + 1] = [condition]
+        known.add(size)
+        if len(symbols_of(size)) == 1:
+            (symbol,) = symbols_of(size)
+            factor, rest = split_linear(size, symbol)
             if isinstance(factor, int) and isinstance(rest, int):
                 if factor > 0:
                     symbol.low = -(rest // factor)
@@ -193,6 +206,8 @@ class SizeFacts:
         change = {symbol: size}
         self.replacements = {s: substitute(old, change) for s, old in self.replacements.items()}
         self.replacements[symbol] = size
+        for relation, known in self._known.items():
+            self._known[relation] = {substitute(fact, change) for fact in known}
 
 
 def negate(condition: Condition) -> Condition:

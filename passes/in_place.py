@@ -90,34 +90,29 @@ def _is_end(node: Node) -> bool:
 
 def _aliases(value: Value) -> Iterator[Value]:
     """The value, and the views of it at any remove."""
-    yield value
-    for node, position in list(value.uses):
-        if VIEW in node.op.traits and position == 0:
-            for output in node.outputs:
-                yield from _aliases(output)
+    pending = [value]
+    while pending:
+        alias = pending.pop()
+        yield alias
+        for node, position in reversed(alias.uses):
+            if VIEW in node.op.traits and position == 0:
+                pending += reversed(node.outputs)
 
 
 def _late_readers(link: Link) -> Iterator[tuple[Value, Node, int]]:
     """The uses of the old buffer, or of a view of it, that come after the update."""
     update, _, buffer = link
-    assert update.block is not None
-    later = set()
-    node = update
-    while node is not update.block.end:
-        node = node.next
-        later.add(node)
     for alias in _aliases(buffer):
         for user, position in list(alias.uses):
-            outer: Node | None = user
-            while outer is not None and outer.block is not update.block:
-                outer = outer.block.node if outer.block else None
+            if VIEW in user.op.traits and position == 0:
+                continue
+            outer = _enclosing(user, update.block)
             # A block may hand a value on unchanged, so a copy is due there too.
             leaks = outer is not None and outer is not update and bool(outer.blocks)
             leaks = leaks and (user is outer or _is_end(user))
             inside_loop = outer is update and update.op is ops.loop and alias is not buffer
-            is_view = VIEW in user.op.traits and position == 0
             is_lazy = user.op is ops.item  # Kernels read it where its number is used.
-            if (outer in later or leaks or inside_loop or is_lazy) and not is_view:
+            if leaks or inside_loop or is_lazy or (outer is not None and _follows(outer, update)):
                 yield alias, user, position
 
 
@@ -143,16 +138,28 @@ def _is_available(value: Value, update: Node, buffer: Value) -> bool:
 
 def _precedes(value: Value, anchor: Node) -> bool:
     """Whether `value` is in scope at `anchor`."""
-    node: Node | None = anchor
-    while node is not None and node.block is not value.block:
-        node = node.block.node if node.block else None
+    node = _enclosing(anchor, value.block)
     if node is None or value.node is None or value.is_constant:
         return node is not None
-    while node is not value.block.end:
-        if node is value.node:
-            return False
-        node = node.next
-    return True
+    return _follows(node, value.node)
+
+
+def _enclosing(inner: Node, block: Block | None) -> Node | None:
+    """The node of `block` that is `inner` or holds it, if there is one."""
+    node: Node | None = inner
+    while node is not None and node.block is not block:
+        node = node.block.node if node.block else None
+    return node
+
+
+def _follows(node: Node, other: Node) -> bool:
+    """For two nodes of one block. It walks from both, so it costs no more than their distance."""
+    from_node, from_other = node, other
+    while from_node is not other and not _is_end(from_other):
+        if from_other is node or _is_end(from_node):
+            return True
+        from_node, from_other = from_node.next, from_other.next
+    return False
 
 
 def _bring_forward(value: Value, anchor: Node, renamed: dict[Value, Value]) -> Value:

@@ -149,3 +149,12 @@ def test_data_dependent_sizes_are_checked_at_run_time():
 
 def test_two_unknown_sizes_are_not_equal():
     assert not SizeFacts().proves_equal(UNKNOWN, UNKNOWN)
+
+
+def test_a_tighter_bound_replaces_the_guard_before_it():
+    facts = SizeFacts(capturing=True)
+    rows, skipped = Symbol("rows", 2, hint=100).size, Symbol("skipped", 2, hint=7).size
+    for index in range(90):
+        assert facts.at_most(skipped + index, rows)
+    assert list(map(str, facts.guards)) == ["rows - skipped - 89 >= 0"]
+    assert facts.proves_at_most(skipped + 50, rows)
