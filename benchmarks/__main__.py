@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.contenders import CONTENDERS, OURS, OURS_FUNCTIONAL, applies
+from benchmarks.measure import CACHE_VARIABLES
 from benchmarks.workloads import VARIANTS, WORKLOADS
 
 
@@ -22,10 +23,11 @@ def run_alone(name: str, contender: str, options: argparse.Namespace) -> report.
         resource.setrlimit(resource.RLIMIT_DATA, (options.memory << 30,) * 2)
 
     command = [sys.executable, "-m", "benchmarks.measure", name, contender]
+    platform = options.device.partition(":")[0]  # Left alone, JAX takes whichever device it finds.
     with tempfile.TemporaryDirectory() as caches:
         process = subprocess.Popen(
             [*command, options.variant, options.device],
-            env={**os.environ, "AUTODIFF_CACHE": caches, "TORCHINDUCTOR_CACHE_DIR": caches},
+            env={**os.environ, **dict.fromkeys(CACHE_VARIABLES, caches), "JAX_PLATFORMS": platform},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

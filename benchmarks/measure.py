@@ -23,19 +23,25 @@ IMPORTED_BEFOREHAND = {  # Importing is no part of a first step.
     OURS: _OUR_MODULES,
     OURS_FUNCTIONAL: _OUR_MODULES,
 }
+CACHE_VARIABLES = ("AUTODIFF_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}
+
+
+def _clock(device: str) -> float:
+    """The time at which the device has done all the work that it was given."""
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
 
 
 def seconds_per_step(step: Step, device: str) -> float:
     """The median of several rounds' means. TorchScript needs a few calls to optimise."""
 
     def timed(count: int) -> float:
-        start = time.perf_counter()
+        start = _clock(device)
         for _ in range(count):
             step()
-        if device != "cpu":
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) / count
+        return (_clock(device) - start) / count
 
     timed(4)
     guess = timed(max(int(WARM_UP_SECONDS / timed(2)), 1))
@@ -67,6 +73,7 @@ def worst_error(got: Sequence[Any], wanted: Sequence[torch.Tensor]) -> float:
 
 
 def measure(name: str, contender: str, variant: str, device: str) -> dict[str, Any]:
+    torch.backends.cudnn.allow_tf32 = False  # Or `nn.LSTM` alone would compute in less precision.
     workload = WORKLOADS[name]
     args = workload.build(variant, device)
     with torch.no_grad():
@@ -75,10 +82,10 @@ def measure(name: str, contender: str, variant: str, device: str) -> dict[str, A
     wanted = make_step("eager", workload, args, pulls)()
     for module in IMPORTED_BEFOREHAND.get(contender, ()):
         importlib.import_module(module)
-    start = time.perf_counter()
+    start = _clock(device)
     step = make_step(contender, workload, args, pulls)
     step()
-    first = time.perf_counter() - start
+    first = _clock(device) - start
     seconds = seconds_per_step(step, device)
     error = worst_error(step(), wanted)
     return {

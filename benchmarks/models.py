@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import autodiff
 from benchmarks.libraries import LIBRARIES
-from benchmarks.measure import seconds_per_step, worst_error
+from benchmarks.measure import CACHE_VARIABLES, seconds_per_step, worst_error
 
 Model = tuple[nn.Module, Callable[[Any], Tensor]]
 """A module, and how to get a loss from it or from a compiled form of it."""
@@ -104,7 +104,7 @@ def main() -> None:
 
     wanted = step_of(model)()
     with tempfile.TemporaryDirectory() as caches:
-        os.environ.update(AUTODIFF_CACHE=caches, TORCHINDUCTOR_CACHE_DIR=caches)
+        os.environ.update(dict.fromkeys(CACHE_VARIABLES, caches))
         start = time.perf_counter()
         step = step_of(COMPILERS[options.compiler](model))
         got = step()
