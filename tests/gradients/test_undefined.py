@@ -5,6 +5,7 @@ import torch
 
 import autodiff
 from tests.gradients.support import assert_same, kinds
+from tests.oracle import assert_like_eager, leaf
 
 
 def positive(*sizes):
@@ -124,3 +125,10 @@ def test_no_step_handles_the_whole_gradient_of_a_sequence_that_only_some_steps_u
     (loop,) = [node for node in df.walk() if node.kind == "prim::Loop"]
     carried = loop.blocks[0].parameters
     assert max(value.type.numel for value in carried) == 2
+
+
+def test_second_derivative_when_a_branch_leaves_a_gradient_undefined():
+    def either_weight(x, first, second):
+        return (x * first).tanh() if x.sum() > 0 else (x * second).tanh()
+
+    assert_like_eager(either_weight, (leaf(2, 3), leaf(3), leaf(2, 3)), order=2)

@@ -39,10 +39,3 @@ def test_a_cell_passes_gradcheck(cell, vectors):
 def test_a_gated_activation_saves_two_tensors():
     args = leaf(512, 1024), leaf(512, 1024), leaf(1024), leaf(1024)
     assert autodiff.jit(gated_gelu).explain(*args).saved_bytes < 2.1 * args[0].nbytes
-
-
-def test_second_derivative_when_a_branch_leaves_a_gradient_undefined():
-    def either_weight(x, first, second):
-        return (x * first).tanh() if x.sum() > 0 else (x * second).tanh()
-
-    assert_like_eager(either_weight, (leaf(2, 3), leaf(3), leaf(2, 3)), order=2)

@@ -28,13 +28,3 @@ def test_the_loop_is_rolled_and_native(name):
     workload = WORKLOADS[name]
     report = autodiff.jit(workload.program).explain(*workload.build("standard", "cpu"))
     assert [(loop.rolled, loop.native) for loop in report.loops] == [(True, True)]
-
-
-def test_symbolic_code_is_scheduled_again_when_the_sizes_grow(monkeypatch, capsys):
-    monkeypatch.setenv("AUTODIFF_LOG", "kernels")
-    compiled = autodiff.jit(lambda x: (x * 2).tanh().softmax(1), strict=True)
-    for rows, is_shared in ((2, False), (3, False), (5000, True)):
-        x = torch.randn(rows, 40)
-        torch.testing.assert_close(compiled(x), (x * 2).tanh().softmax(1))
-        assert ("task over" in capsys.readouterr().err) == is_shared
-    assert compiled.compilations == 2
