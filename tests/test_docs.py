@@ -38,6 +38,14 @@ def test_links_resolve():
             assert not anchor or anchor in anchors_of(target), f"{page.name} links to #{anchor}"
 
 
+def test_the_files_that_are_named_exist():
+    folders = ("autodiff", "ir", "passes", "tests", "benchmarks", "examples", "tools", "expect")
+    paths = [path for folder in folders for path in (ROOT / folder, *(ROOT / folder).rglob("*"))]
+    for page in PAGES:
+        for name in re.findall(r"`(\w[\w/*]*(?:\.py|/))`", page.read_text()):
+            assert any(path.match(name) for path in paths), f"{page.name} names {name}"
+
+
 def test_the_readme_lists_every_page():
     readme, *manual = PAGES
     assert [page.name for page in manual if f"docs/{page.name}" not in readme.read_text()] == []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,7 +66,8 @@ def _call_name(node: Node) -> str:
 def _kernel(group: Node) -> Kernel:
     assert group.subgraph is not None
     nodes = [node for node in group.subgraph.walk() if node.op is not CONSTANT]
-    location = next((node.location for node in nodes if node.location), group.location)
+    locations = [node.location for node in nodes if node.location]
+    location = statistics.mode(locations) if locations else group.location
     return Kernel(tuple(map(op_name, nodes)), location, _is_in_loop(group))
 
 

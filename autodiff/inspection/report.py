@@ -17,6 +17,8 @@ _NO_BACKWARD = "Backward: none, since no output requires a gradient"
 
 @frozen
 class Kernel:
+    """`location` is the line that most of its ops come from."""
+
     ops: tuple[str, ...]
     location: Location | None
     in_loop: bool
