@@ -31,6 +31,7 @@ from autodiff.kernels.elements import Index
 from autodiff.kernels.lower_ops import RULES
 from autodiff.kernels.merge import simplify_program
 from autodiff.kernels.storing import Storage
+from autodiff.kernels.support import settles_sizes
 
 _MOST_TRIPS = 1 << 62  # Leaves room for arithmetic on the index.
 
@@ -90,6 +91,8 @@ class _Lowering(Storage):
         for node in block.nodes:
             if node.op in _STRUCTURE:
                 _STRUCTURE[node.op](self, node)
+            elif settles_sizes(node):
+                self.settle_sizes(node)
             elif node.op in RULES:
                 RULES[node.op](self, node)
             elif node.op is not CONSTANT:
@@ -178,14 +181,18 @@ class _Lowering(Storage):
         self.statements.append(Branch(condition, *arms))
         self.elements.stored.update((node.outputs[at], place) for at, place in places.items())
 
-    def bind_size(self, node: Node) -> None:
-        """The rest of the enclosing loop's step, or branch's arm, goes inside the statement."""
-        size = node.attributes["size"]
-        (symbol,) = symbols_of(size)
-        bind = Bind(symbol, cast(self.elements.at(node.inputs[0], ()), torch.int64), [])
-        self.statements.append(bind)
-        self.statements = bind.body
-        self.elements.numbers[node.output] = size
+    def settle_sizes(self, node: Node) -> None:
+        """The rest of the enclosing loop's step, or branch's arm, goes inside a new statement."""
+        operand = self.elements.at(node.inputs[0], ())
+        rest: list[Statement] = []
+        if node.op is ops.bind_size:
+            size = self.elements.numbers[node.output] = node.attributes["size"]
+            (symbol,) = symbols_of(size)
+            self.statements.append(Bind(symbol, cast(operand, torch.int64), rest))
+        else:  # Other checks let the code run on, but past this one its addresses would be wrong.
+            RULES[node.op](self, node)
+            self.statements.append(Branch(cast(operand, torch.bool), rest, []))
+        self.statements = rest
 
 
 def _buffers_behind(place: Strided) -> list[Buffer]:
@@ -202,5 +209,4 @@ _STRUCTURE: dict[Op, Callable[[_Lowering, Node], None]] = {
     ops.fusion_group: _Lowering.fusion_group,
     ops.loop: _Lowering.loop,
     ops.if_: _Lowering.branch,
-    ops.bind_size: _Lowering.bind_size,
 }

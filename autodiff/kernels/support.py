@@ -13,6 +13,7 @@ from autodiff.ir import ops
 from autodiff.ir.graph import Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ops.registry import CONSTANT
+from autodiff.ir.symbols import is_barrier
 from autodiff.ir.types import CPU, TensorType
 from autodiff.passes.fusion.fuse import has_kernel_types, is_free
 
@@ -44,7 +45,7 @@ def device_of(node: Node) -> torch.device:
 
 def has_native_form(node: Node) -> bool:
     """Whether a kernel description can hold the node and all that is inside it."""
-    if node.op in (CONSTANT, ops.bind_size) or is_free(node):
+    if node.op is CONSTANT or is_free(node) or settles_sizes(node):
         return has_kernel_types(node)
     if node.op is ops.item:  # Of a tensor that is not on the CPU.
         return has_kernel_types(node) and uses_triton(node.inputs[0].device)
@@ -58,10 +59,17 @@ def has_native_form(node: Node) -> bool:
     return all(has_native_form(inner) for block in node.blocks for inner in block.nodes)
 
 
+def settles_sizes(node: Node) -> bool:
+    """Whether the rest of the block has sizes that this node binds, or checks as numbers."""
+    if node.op is ops.assert_:
+        return is_barrier(node) and not isinstance(node.inputs[0].type, TensorType)
+    return node.op is ops.bind_size
+
+
 def native_device(node: Node) -> torch.device | None:
     """The device whose generated code can run the node, if there is one."""
-    # A call allocates its outputs first, so no size that it binds may outlive it.
-    if node.op is ops.bind_size or not has_native_form(node):
+    # A call allocates its outputs first, so it settles sizes only inside loops and branches.
+    if settles_sizes(node) or not has_native_form(node):
         return None
     device = device_of(node)
     if uses_triton(device):
@@ -111,7 +119,7 @@ def _suits_triton(node: Node, device: torch.device) -> bool:
     if not reads_device(node, device) and _would_wait(node, device):
         return False
     for inner in nodes_within(node):
-        if inner.op is ops.bind_size:
+        if settles_sizes(inner):
             return False  # The host sizes every launch.
         if adds_at_indices(inner) and inner.output.dtype not in _ATOMIC_DTYPES:
             return False

@@ -106,6 +106,19 @@ def test_a_memory_budget_keeps_the_nest_native(no_spare_room):
     assert_like_eager(relax, arguments([2, 0, 47, 1, 0, 30]), compiled=compiled)
 
 
+def test_rows_read_ahead_of_an_inner_loop_are_checked_first():
+    def ragged(lengths, h, w, xs):
+        for length, x in zip(lengths, xs, strict=True):
+            for t in range(int(length)):
+                h = (h @ w + x[t] @ w).tanh()
+        return h
+
+    xs = leaf(4, 6, 3, 5, dtype=torch.float64)
+    compiled = assert_like_eager(ragged, (*arguments([6, 0, 2, 5]), xs))
+    with pytest.raises(IndexError):
+        compiled(*arguments([6, 0, 100_000, 5]), xs)
+
+
 def tape_readers(counts, x, w):
     """Each step makes a stack of `counts[t]` matrices, and uses it in every way that needs room."""
 
