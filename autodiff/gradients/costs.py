@@ -28,6 +28,7 @@ _STORING = 75  # A value that a product reads is written to memory even if it is
 
 
 def _repeats(block: Block) -> int:
+    """About how many times the block runs."""
     node = block.node
     if node is None or node.block is None:
         return 1
@@ -106,6 +107,7 @@ def _only_passes_on(node: Node) -> bool:
 
 
 def _source(value: Value) -> Value:
+    """The tensor that `value` is a view of, or itself."""
     while value.node is not None and VIEW in value.node.op.traits:
         value = value.node.inputs[0]
     return value

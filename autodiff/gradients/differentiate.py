@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autodiff.gradients.cotangents import Cotangent, Cotangents
-from autodiff.gradients.node_gradient import erase_unused, takes_flags
+from autodiff.gradients.custom import takes_flags
+from autodiff.gradients.node_gradient import erase_unused
 from autodiff.gradients.supply import supply
 from autodiff.gradients.sweep import Sweep, count_active_loops
 from autodiff.gradients.tapes import Reverse, Tapes
@@ -27,6 +28,10 @@ __all__ = ["Gradient", "append_reverse", "differentiate"]
 
 def differentiate(graph: Graph) -> Gradient:
     """The graph's gradient. The graph itself is left as it was."""
+    if not isinstance(graph, Graph):
+        raise TypeError(
+            f"differentiate takes a Graph, not {type(graph).__name__}: use trace or parse"
+        )
     with graph.facts.frozen():
         graph = graph.copy()
         _inline_subgraphs(graph)
@@ -92,6 +97,7 @@ def append_reverse(graph: Graph) -> Joint:
 
 
 def _appended(graph: Graph, forward: Sequence[Node]) -> list[Node]:
+    """The reverse part: the nodes that are neither in `forward` nor constants."""
     earlier = set(forward)
     return [node for node in graph.nodes if node not in earlier and node.op is not CONSTANT]
 
@@ -99,6 +105,7 @@ def _appended(graph: Graph, forward: Sequence[Node]) -> list[Node]:
 def _sweep_graph(
     sweep: Sweep, nodes: Sequence[Node], vjps: Sequence[tuple[Value, Value]]
 ) -> dict[Value, Value]:
+    """The gradient of each value. `vjps` pairs each output with its own."""
     grads: dict[Value, Value] = {}
 
     def accumulate(pairs: Sequence[tuple[Value, Value]]) -> None:

@@ -6,6 +6,7 @@ It is read off the captured graph before optimisation, which merges and drops wh
 from __future__ import annotations
 
 import functools
+from collections import Counter
 
 from autodiff.gradients.node_gradient import values_read
 from autodiff.ir import ops
@@ -28,6 +29,7 @@ def _saves_nothing(node: Node) -> bool:
 
 
 def _shares_memory(node: Node) -> bool:
+    """Whether eager's result is surely a view of the operand."""
     if node.op is ops.reshape:
         source = node.inputs[0]
         before, after = ([n for n in x.sizes if n != 1] for x in (source, node.output))
@@ -36,6 +38,7 @@ def _shares_memory(node: Node) -> bool:
 
 
 def _enclosing(node: Node) -> list[Node]:
+    """The nodes whose blocks hold this one, from the innermost out."""
     owners = []
     block: Block | None = node.block
     while block is not None and block.node is not None:
@@ -44,7 +47,26 @@ def _enclosing(node: Node) -> list[Node]:
     return owners
 
 
+class _DisjointSets:
+    """Union-find. networkx has one, but takes longer to import than a small function to compile."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Value, Value] = {}
+
+    def root(self, value: Value) -> Value:
+        parents = self._parents
+        while (parent := parents.get(value, value)) is not value:
+            parents[value] = parents.get(parent, parent)
+            value = parents[value]
+        return value
+
+    def join(self, first: Value, second: Value) -> None:
+        self._parents[self.root(first)] = self.root(second)
+
+
 class EagerGraph:
+    """Answers for one captured graph. A value is *live* if a gradient passes through it."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         upstream = upstream_of(graph.outputs)
@@ -62,15 +84,16 @@ class EagerGraph:
             return True
         aliases = [value]
         for alias in aliases:
-            for user, at in alias.uses:
+            for user in alias.users:
                 owners = _enclosing(user)
                 if any(owner.op is ops.if_ for owner in owners):
                     continue  # The arm may not be taken.
                 reader = next((o for o in reversed(owners) if o.op is ops.custom_gradient), user)
                 if self._reads(reader, alias):
                     return True
-                if user.op is ops.loop and at >= 2:
-                    aliases.append(Loop(user).carried[at - 2])
+                if user.op is ops.loop:
+                    pairs = zip(Loop(user).initials, Loop(user).carried, strict=True)
+                    aliases += [carried for initial, carried in pairs if initial is alias]
                 elif _shares_memory(user):
                     aliases += user.outputs
         return False
@@ -98,24 +121,17 @@ class EagerGraph:
             return [list(outputs)] if outputs else []
         savers = [v for v in self._targets if v.node is not None and not _saves_nothing(v.node)]
         stateful = active_values([*savers, *(v for v in outputs.values() if v.node)], self._targets)
-        parents: dict[Value, Value] = {}
-
-        def root(value: Value) -> Value:
-            while (parent := parents.get(value, value)) is not value:
-                parents[value] = parents.get(parent, parent)
-                value = parents[value]
-            return value
-
+        together = _DisjointSets()
         for value in stateful:
             for target in self._targets.get(value, ()):
                 if target in stateful:
-                    parents[root(target)] = root(value)
+                    together.join(target, value)
         for value in savers:
             assert value.node is not None
-            parents[root(value)] = root(value.node.outputs[0])
+            together.join(value, value.node.outputs[0])
         groups: dict[Value, list[int]] = {}
         for at, value in outputs.items():
-            groups.setdefault(root(value), []).append(at)
+            groups.setdefault(together.root(value), []).append(at)
         return list(groups.values())
 
     def feeds_another(self, output: int) -> bool:
@@ -130,14 +146,10 @@ class EagerGraph:
         elif node.op is ops.loop and value in Loop(node).finals:
             inside = [Loop(node).updated[at]]
         # A block's result has one dependant that only hands it on.
-        return self._dependants.get(value, 0) > 0 or any(
-            self._dependants.get(result, 0) > inside.count(result) for result in inside
+        return self._dependants[value] > 0 or any(
+            self._dependants[result] > inside.count(result) for result in inside
         )
 
     @functools.cached_property
-    def _dependants(self) -> dict[Value, int]:
-        counts: dict[Value, int] = {}
-        for targets in self._targets.values():
-            for target in targets:
-                counts[target] = counts.get(target, 0) + 1
-        return counts
+    def _dependants(self) -> Counter[Value]:
+        return Counter(target for targets in self._targets.values() for target in targets)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from typing import Any
 
+from autodiff.gradients.custom import inline_derivative
 from autodiff.gradients.formulas.table import FORMULAS
 from autodiff.ir import ops
-from autodiff.ir.builder import Builder, builder, facts
-from autodiff.ir.cloning import inline_block
+from autodiff.ir.builder import Builder, facts
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.registry import POINTWISE
 from autodiff.ir.ops.rules import broadcast
-from autodiff.ir.terms import zeros_like
 from autodiff.ir.types import TensorType, is_complete, is_tensor
 from autodiff.passes.dce import must_run
 from autodiff.passes.requires_grad import can_have_gradient
@@ -32,22 +31,6 @@ def input_gradients(
         for value, gradient in zip(inputs, gradients, strict=False)
         if isinstance(gradient, Value) and is_tensor(gradient.type) and value in active
     ]
-
-
-def takes_flags(node: Node) -> bool:
-    """Whether this is a custom gradient that is told, and tells, which gradients are defined."""
-    is_custom = node.op is ops.custom_gradient
-    return is_custom and len(node.blocks[0].parameters) > 2 * len(node.outputs)
-
-
-def inline_derivative(
-    node: Node, grads: Sequence[Value | None], defined: Sequence[bool | Value]
-) -> list[Value]:
-    """The results of a custom gradient's block."""
-    pairs = zip(grads, node.outputs, strict=True)
-    given = [zeros_like(output) if grad is None else grad for grad, output in pairs]
-    flags = map(builder().value, defined) if takes_flags(node) else ()
-    return inline_block(node.blocks[0], [*given, *node.outputs, *flags], builder().before)
 
 
 def _formula_gradients(node: Node, grads: Sequence[Value | None]) -> list[Any]:

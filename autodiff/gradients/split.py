@@ -28,6 +28,8 @@ from autodiff.passes.requires_grad import (
 )
 from autodiff.passes.stages import optimize
 
+_COPY_SHARE = 8  # A private copy of an input may take one part in this many of the budget.
+
 
 @frozen(eq=False)
 class Part:
@@ -72,7 +74,9 @@ def _too_large_to_copy(graph: Graph, budget: int | None) -> list[int]:
         at
         for at, value in enumerate(graph.inputs)
         if isinstance(value.type, TensorType)
-        and not graph.facts.proves_at_most(value.type.numel * value.dtype.itemsize, budget // 8)
+        and not graph.facts.proves_at_most(
+            value.type.numel * value.dtype.itemsize, budget // _COPY_SHARE
+        )
     ]
 
 
@@ -130,9 +134,9 @@ class Split:
         ends = enumerate(zip([*graph.inputs, *graph.outputs], safe, strict=True))
         self._slots = {value: at for at, (value, usable) in reversed(list(ends)) if usable}
         self._tapes = Tapes(graph.block, set(self._slots))
-        self._first: _Draft | None = self._choose_saved([at for group in groups for at in group])
-
         everything = sorted(at for group in groups for at in group)
+        # The sweep that chose what to save serves the first call of `backward` too.
+        self._first: _Draft | None = self._choose_saved(everything)
         self.whole = self._part(everything, list(self._tapes.saved))
         single = len(groups) == 1
         self.parts = [self.whole] if single else [self._part(g, self._used_by(g)) for g in groups]
@@ -150,7 +154,7 @@ class Split:
 
     def _choose_saved(self, outputs: list[int]) -> _Draft:
         """Plan for the gradients of the outputs, and so for those of the saved values."""
-        seeds = [self._outputs[at] for at in sorted(outputs)]
+        seeds = [self._outputs[at] for at in outputs]
         draft = self._sweep(seeds)
         read = self._tapes.extend(draft.reverse)
         if self._tapes.exits:
@@ -192,12 +196,14 @@ class Split:
             used = found
 
     def _slot(self, value: Value) -> int:
+        """Its place among the inputs and then the outputs of `f`. It may become an output."""
         if value not in self._slots:
             self._slots[value] = len(self._graph.inputs) + len(self._outputs)
             self._outputs.append(value)
         return self._slots[value]
 
     def _part(self, outputs: list[int], saved: list[Value]) -> Part:
+        """It captures `saved`, and as numbers the sizes that their types do not give."""
         inputs = self._graph.inputs
         in_order = sorted(saved, key=self._slot)
         sizes = [self._graph.constant(s.size) for s in unbound_symbols(self._symbols, in_order)]
@@ -217,6 +223,7 @@ class Split:
         )
 
     def _sweep(self, seeds: Sequence[Value], wanted: Collection[int] | None = None) -> _Draft:
+        """A `df` from the gradients of `seeds` to those of the `wanted` inputs, or of all."""
         df, inputs = Graph(self._graph.facts), self._graph.inputs
         sweep, sums = Sweep(self._active), Cotangents(self._active)
         nodes: list[Node] = nodes_between(seeds, self._active)

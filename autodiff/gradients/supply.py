@@ -27,7 +27,7 @@ class _Supplier:
         self, tapes: Tapes, mirrors: dict[Block, Block], local: dict[Value, Value]
     ) -> None:
         self.tapes, self.mirrors, self.local = tapes, mirrors, local
-        self.cursors: dict[Block | None, Node] = {}
+        self.cursors: dict[Block | None, Node] = {}  # Where each forward block's values are made.
 
     def rewire(self, nodes: Iterable[Node], forward: Block | None, moves: bool = True) -> None:
         """`moves` is False in a block that mirrors none, where no forward value may be made."""
@@ -45,6 +45,7 @@ class _Supplier:
                 self.rewire(inner, mirror, moves=mirror is not None)
 
     def _enter(self, block: Block, forward: Block) -> None:
+        """Give a mirror the index and the bound sizes of its forward block."""
         self.local.update(zip(forward.parameters[:1], block.parameters, strict=False))
         first = block.end.next
         for symbol, outer in self.tapes.symbols[forward].items():
@@ -53,6 +54,7 @@ class _Supplier:
                 ops.bind_size(self._read(forward, whole, number=True), size=symbol.size)
 
     def _fetch(self, wanted: Value, user: Node) -> Value:
+        """What `user` reads in place of `wanted`. It is made now, if it has not been yet."""
         pending = [wanted]
         while pending:
             value = pending[-1]
@@ -89,6 +91,7 @@ class _Supplier:
                     self.local[old] = new
 
     def _read(self, forward: Block, whole: Value, number: bool) -> Any:
+        """A value of `forward`, from its exit: for a loop, this step's row."""
         if owner_of(forward).op is not ops.loop:
             return whole
         row = ops.select(whole, 0, self.local[forward.parameters[0]])

@@ -32,6 +32,10 @@ class Reverse(NamedTuple):
     nodes: Sequence[Node]
     mirrors: dict[Block, Block]
 
+    def mirrored(self, nodes: Iterable[Node]) -> list[Block]:
+        """The forward blocks that the blocks of these nodes mirror."""
+        return [self.mirrors[b] for node in nodes for b in node.blocks if b in self.mirrors]
+
 
 def owner_of(block: Block) -> Node:
     assert block.node is not None
@@ -39,6 +43,7 @@ def owner_of(block: Block) -> Node:
 
 
 def _existing_exit(block: Block, value: Value) -> Value | None:
+    """The output of its loop or branch by which `value` already leaves `block`."""
     node = owner_of(block)
     if node.op is ops.loop:
         inner, outer = Loop(node).stacked, Loop(node).stacks
@@ -72,11 +77,12 @@ class Tapes:
     def __init__(self, top: Block | None = None, free: Container[Value] = ()) -> None:
         self.top, self.free = top, free
         self.saved: dict[Value, None] = {}
-        self.exits: dict[Value, Value] = {}
+        self.exits: dict[Value, Value] = {}  # From a value in a block to the output that holds it.
         # A carried value that is read from the stack of the previous steps' results.
         self.lagging: dict[Value, Value] = {}
+        # For each mirrored block, the exits of the sizes that it binds.
         self.symbols: dict[Block, dict[Symbol, Value]] = {}
-        self._replayed: set[Node] = set()
+        self._replayed: set[Node] = set()  # Loops and branches that the reverse pass runs again.
         self._needed: dict[Value, None] = {}
 
     def is_distant(self, value: Value) -> bool:
@@ -87,12 +93,12 @@ class Tapes:
     def extend(self, reverse: Reverse) -> list[Value]:
         """Keep what `reverse` needs beyond what is kept already. Returns what it reads."""
         nodes = nested_nodes(reverse.nodes)
-        blocks = [b for node in nodes for b in node.blocks if b in reverse.mirrors]
-        for block in blocks:
-            self._enter(reverse.mirrors[block])
+        mirrored = reverse.mirrored(nodes)
+        for block in mirrored:
+            self._enter(block)
         read = [value for node in nodes for value in node.inputs if self.is_distant(value)]
-        replayed = [owner_of(reverse.mirrors[block]) for block in blocks]
-        again = [v for node in replayed if node in self._replayed for v in node.operands()]
+        replayed = [node for node in map(owner_of, mirrored) if node in self._replayed]
+        again = [value for node in replayed for value in node.operands()]
         needed = dict.fromkeys([*read, *filter(self.is_distant, again)])
         self._needed.update(needed)
         work = costs.RecomputeCosts(nodes)
@@ -105,9 +111,7 @@ class Tapes:
     def saved_for(self, reverse: Reverse) -> list[Value]:
         """Those of the saved values that `reverse` is supplied from."""
         nodes = nested_nodes(reverse.nodes)
-        mirrored = [
-            reverse.mirrors[b] for node in nodes for b in node.blocks if b in reverse.mirrors
-        ]
+        mirrored = reverse.mirrored(nodes)
         pending = [value for node in nodes for value in node.inputs]
         pending += [outer for block in mirrored for outer in self.symbols[block].values()]
         seen: set[Value] = set()
@@ -125,8 +129,8 @@ class Tapes:
         if value in self.exits:
             return [self.exits[value]]
         if value in self.lagging:
-            initial = owner_of(value.block).inputs[value.block.parameters.index(value) + 1]
-            return [self.lagging[value], initial]
+            loop = Loop(owner_of(value.block))
+            return [self.lagging[value], loop.initials[loop.carried.index(value)]]
         assert value.node is not None, f"{value} is needed, but was not kept"
         return value.node.operands()
 
@@ -154,6 +158,7 @@ class Tapes:
         }
 
     def _is_implied(self, value: Value) -> bool:
+        """A loop's index and a bound size are known in the mirror without being kept."""
         if value.node is None:
             return value.block is not self.top and value is value.block.parameters[0]
         return value.op is ops.bind_size
@@ -178,10 +183,12 @@ class Tapes:
         return costs.save_cost(value)
 
     def _has_free_exit(self, value: Value) -> bool:
+        """Whether it leaves its block anyway, by an output that costs nothing more."""
         outer = _existing_exit(value.block, value)
         return outer is not None and (outer in self._needed or not self._save_cost(outer))
 
     def _leaves(self, needed: Iterable[Value], recomputed: set[Node]) -> dict[Value, None]:
+        """The values to keep, so that the `recomputed` nodes can make all that is needed."""
         leaves: dict[Value, None] = {}
         seen: set[Value] = set()
         pending = list(needed)[::-1]
@@ -208,8 +215,9 @@ class Tapes:
         block = value.block
         if value.node is not None or block is self.top or not isinstance(value.type, TensorType):
             return False
-        node, at = owner_of(block), block.parameters.index(value)
-        initial, updated = node.inputs[at + 1], block.results[at]
+        loop = Loop(owner_of(block))
+        at = loop.carried.index(value)
+        initial, updated = loop.initials[at], loop.updated[at]
         if updated.node is None or updated.block is not block:
             return False
         if updated.node in self._replayed or _tapes_only_carried(block):

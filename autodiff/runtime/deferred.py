@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autodiff.gradients.sweep import backpropagate
+from autodiff.gradients.inline import backpropagate
 from autodiff.gradients.untyped import draws_randomly
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
+from autodiff.gradients.inline import backpropagate
 from autodiff.gradients.split import Split
-from autodiff.gradients.sweep import backpropagate
 from autodiff.ir import ops
 from autodiff.ir.builder import build_block, builder
 from autodiff.ir.ops.control import UNBOUNDED, Loop, branch, counted_loop

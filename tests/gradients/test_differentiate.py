@@ -83,6 +83,11 @@ def test_unknown_sizes_are_captured_and_right_for_every_broadcast(program, b_req
         check_differentiated(graph, a, b.requires_grad_(b_requires_grad))
 
 
+def test_only_a_graph_can_be_differentiated():
+    with pytest.raises(TypeError, match="not function: use trace or parse"):
+        differentiate(one_output)
+
+
 def test_an_undefined_vjp_sends_nothing():
     graph = build(lambda a, b: (a * 3, a.sqrt() * b), leaf(2), leaf(2))
     inputs = torch.tensor([0.0, 4.0], dtype=torch.float64), data(2)

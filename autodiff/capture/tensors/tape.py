@@ -19,7 +19,7 @@ from autodiff.capture.tensors.memory import (
     stop_gradient,
 )
 from autodiff.capture.tensors.proxy import Proxy
-from autodiff.gradients.sweep import backpropagate
+from autodiff.gradients.inline import backpropagate
 from autodiff.ir import ops
 from autodiff.ir.builder import builder, facts
 from autodiff.ir.graph import Value

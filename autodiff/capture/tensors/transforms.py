@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from autodiff.capture.tensors.memory import allocate, own_value, stop_gradient
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.tape import new_leaf, pull_back
-from autodiff.gradients.sweep import nodes_since
+from autodiff.gradients.inline import nodes_since
 from autodiff.ir import ops
 from autodiff.ir.builder import builder, facts
 from autodiff.ir.graph import Node, Value

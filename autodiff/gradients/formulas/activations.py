@@ -10,10 +10,11 @@ from autodiff.ir import ops
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.activations import GELU_CUBIC, GELU_SCALE, gelu_gate, normal_cdf, times
 
-BCE_FLOOR = 1e-12
+_BCE_FLOOR = 1e-12  # The least that eager divides by.
 
 
 def _piecewise(x: Value, condition: Value, then: Any, otherwise: Any) -> Gradients:
+    """A slope that is constant on each side. Its own gradient in `x` is zeros, not None."""
     return Gradients(x=ops.flat_in(ops.where(condition, then, otherwise), x))
 
 
@@ -103,7 +104,7 @@ def huber_gradient(grad: Value, result: Value, x: Value, delta: Any) -> Gradient
 
 @gradient_of(ops.binary_cross_entropy)
 def binary_cross_entropy_gradient(grad: Value, result: Value, x: Value, target: Value) -> Gradients:
-    spread = ops.clamp_min((1 - x) * x, BCE_FLOOR)
+    spread = ops.clamp_min((1 - x) * x, _BCE_FLOOR)
     return Gradients(x=grad * (x - target) / spread, target=-grad * ops.logit(x))
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from autodiff.gradients.formulas.pointwise import TWO_OVER_ROOT_PI, unary_gradient, zero_gradient
-from autodiff.gradients.formulas.table import Gradients, gradient_of
+from autodiff.gradients.formulas.pointwise import TWO_OVER_ROOT_PI, zero_gradient
+from autodiff.gradients.formulas.table import Gradients, gradient_of, unary_gradient
 from autodiff.ir import ops
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import SPLITS_TIES, is_nan, is_tensor_value

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from autodiff.gradients.formulas.table import Gradients, gradient_of
+from autodiff.gradients.formulas.views import overwrite_gradient
 from autodiff.ir import ops
 from autodiff.ir.graph import Value
 from autodiff.ir.terms import positions, zeros_like
@@ -15,13 +16,7 @@ def gather_gradient(grad: Value, result: Value, x: Value, *indices: Value) -> Gr
     return Gradients(x=ops.scatter_add(zeros_like(x), grad, *indices))
 
 
-@gradient_of(ops.scatter_put)
-def scatter_put_gradient(
-    grad: Value, result: Value, x: Value, source: Value, *indices: Value
-) -> Gradients:
-    return Gradients(
-        x=ops.scatter_put(grad, zeros_like(source), *indices), source=ops.gather(grad, *indices)
-    )
+overwrite_gradient(ops.scatter_put, ops.gather)
 
 
 @gradient_of(ops.scatter_add)
@@ -36,13 +31,13 @@ def scatter_extreme_gradient(
     grad: Value, result: Value, x: Value, dim: int, index: Value, source: Value, *options: Any
 ) -> Gradients:
     """Ties share the gradient equally."""
-    _, keep = options
+    _, include_self = options
     slots = [index if at == dim else positions(index, at) for at in range(x.rank)]
     stayed = ops.to(x.eq(result), x.dtype)
     entered = ops.to(source.eq(ops.gather(result, *slots)), x.dtype)
     share = grad / ops.scatter_add(stayed, entered, *slots)
     own = stayed * share
     return Gradients(
-        x=own if keep else ops.scatter_put(own, zeros_like(source), *slots),
+        x=own if include_self else ops.scatter_put(own, zeros_like(source), *slots),
         source=entered * ops.gather(share, *slots),
     )

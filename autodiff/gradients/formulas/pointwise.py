@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-from autodiff.gradients.formulas.table import Gradients, gradient_of
+from autodiff.gradients.formulas.table import Gradients, gradient_of, unary_gradient
 from autodiff.ir import ops, terms
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import LN2, is_tensor_value, power
-from autodiff.ir.ops.registry import Op
 from autodiff.ir.types import TensorType, is_complete
 
 TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
-
-
-def unary_gradient(target: Op, formula: Callable[[Value, Value, Value], Value]) -> None:
-    """Register `formula(grad, y, x)` for `y = target(x)`."""
-    gradient_of(target)(lambda grad, result, x: Gradients(x=formula(grad, result, x)))
 
 
 def zero_gradient(grad: Value) -> Value:
@@ -86,6 +79,7 @@ def rounded_division_gradient(grad: Value, result: Value, x: Any, y: Any) -> Gra
 
 
 def _to_winner(grad: Value, tie: Value, x_loses: Value, y_loses: Value) -> Gradients:
+    """A tie shares the gradient. Nothing loses to a NaN, so then both get all of it."""
     share = ops.where(tie, grad * 0.5, grad)
     return Gradients(x=ops.where(x_loses, 0, share), y=ops.where(y_loses, 0, share))
 

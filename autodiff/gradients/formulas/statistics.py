@@ -6,8 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from autodiff.gradients.formulas.pointwise import unary_gradient
-from autodiff.gradients.formulas.table import Gradients, gradient_of
+from autodiff.gradients.formulas.table import Gradients, gradient_of, unary_gradient
 from autodiff.ir import ops, terms
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import is_nan, power, widen

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from autodiff.ir.graph import Value
 from autodiff.ir.ops.registry import Op
 
 Gradients = dict[str, Any]
@@ -27,3 +28,8 @@ def gradient_of(*targets: Op) -> Callable[[Formula], Formula]:
         return formula
 
     return register
+
+
+def unary_gradient(target: Op, formula: Callable[[Value, Value, Value], Value]) -> None:
+    """Register `formula(grad, y, x)` for `y = target(x)`."""
+    gradient_of(target)(lambda grad, result, x: Gradients(x=formula(grad, result, x)))

@@ -7,11 +7,12 @@ from typing import Any
 
 from autodiff.gradients.formulas.table import Gradients, gradient_of
 from autodiff.ir import ops
-from autodiff.ir.builder import facts
 from autodiff.ir.graph import Value
+from autodiff.ir.ops.registry import Op
 from autodiff.ir.ops.strided import fold
 from autodiff.ir.sizes import Size
 from autodiff.ir.terms import zeros_like
+from autodiff.passes.decompose.splitting import pieces
 
 
 @gradient_of(ops.reshape)
@@ -58,14 +59,16 @@ def unfold_gradient(
     return Gradients(x=fold(grad, dim, x.sizes[dim], step))
 
 
-@gradient_of(ops.select_scatter)
-def select_scatter_gradient(
-    grad: Value, result: Value, x: Value, source: Value, dim: int, index: Any
-) -> Gradients:
-    return Gradients(
-        x=ops.select_scatter(grad, zeros_like(source), dim, index),
-        source=ops.select(grad, dim, index),
-    )
+def overwrite_gradient(write: Op, read: Op) -> None:
+    """Register `write(x, source, *place)`, after which `read(result, *place)` is `source`."""
+
+    @gradient_of(write)
+    def formula(grad: Value, result: Value, x: Value, source: Value, *place: Any) -> Gradients:
+        return Gradients(x=write(grad, zeros_like(source), *place), source=read(grad, *place))
+
+
+overwrite_gradient(ops.select_scatter, ops.select)
+overwrite_gradient(ops.diagonal_scatter, ops.diagonal)
 
 
 @gradient_of(ops.window_scatter)
@@ -75,15 +78,6 @@ def window_scatter_gradient(
     return Gradients(
         x=ops.window_scatter(grad, zeros_like(source), dim, start, step),
         source=ops.window(grad, dim, start, source.sizes[dim], step),
-    )
-
-
-@gradient_of(ops.diagonal_scatter)
-def diagonal_scatter_gradient(
-    grad: Value, result: Value, x: Value, source: Value, *where: int
-) -> Gradients:
-    return Gradients(
-        x=ops.diagonal_scatter(grad, zeros_like(source), *where), source=ops.diagonal(grad, *where)
     )
 
 
@@ -98,12 +92,4 @@ def constant_chunk_gradient(
 
 @gradient_of(ops.concat)
 def concat_gradient(grad: Value, result: Value, *parts: Value, dim: int) -> Gradients:
-    lengths = [part.sizes[dim] for part in parts]
-    if all(facts().proves_equal(length, lengths[0]) for length in lengths):
-        return Gradients(parts=list(ops.constant_chunk(grad, chunks=len(parts), dim=dim)))
-    pieces = []
-    start: Size = 0
-    for length in lengths:
-        pieces.append(ops.window(grad, dim, start, length))
-        start += length
-    return Gradients(parts=pieces)
+    return Gradients(parts=list(pieces(grad, dim, [part.sizes[dim] for part in parts])))

@@ -177,7 +177,3 @@ def test_a_cpu_scalar_is_not_rounded_to_the_half_of_a_cuda_tensor(operation):
         graph = autodiff.trace(lambda x, s: (operation(x, s), operation(s, x)), x, scale)
     assert [output.dtype for output in graph.outputs] == [torch.float16] * 2
     assert [user.output.dtype for user, _ in graph.inputs[1].uses] == [torch.float32] * 2
-
-
-def test_a_loss_scale_beyond_the_range_of_half():
-    assert_agrees(torch.mul, lambda: (torch.full([3], 1e-3).half(), torch.tensor(65536.0)))

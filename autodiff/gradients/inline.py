@@ -1,0 +1,77 @@
+"""Gradients that a graph computes in the middle of its own work, for `torch.autograd.grad`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from autodiff.gradients.cotangents import Cotangent, Cotangents
+from autodiff.gradients.node_gradient import (
+    erase_unused,
+)
+from autodiff.gradients.supply import supply
+from autodiff.gradients.sweep import Sweep, count_active_loops, nodes_between
+from autodiff.gradients.tapes import Reverse, Tapes
+from autodiff.ir import ops
+from autodiff.ir.builder import Builder, builder
+from autodiff.ir.graph import Block, Node, Value
+from autodiff.ir.ops.registry import CONSTANT
+from autodiff.passes.requires_grad import active_values, upstream_of
+
+
+def nodes_since(mark: Node) -> list[Node]:
+    """What the current builder has emitted since `mark` was the node in front of it."""
+    found = []
+    node = builder().before.previous
+    while node is not mark and node is not builder().block.end:
+        if node.op is not CONSTANT:
+            found.append(node)
+        node = node.previous
+    return found[::-1]
+
+
+def backpropagate(
+    outputs: Sequence[Value], cotangents: Sequence[Value | None], inputs: Sequence[Value]
+) -> list[Value | None]:
+    """Emit the gradients of `inputs`, with the current builder. None means no dependence.
+
+    Raises `NotImplementedError` where the gradient would have to pass through the earlier steps
+    of a loop that is still being written.
+    """
+    upstream = upstream_of(outputs)
+    active = active_values(inputs, upstream)
+    _refuse_earlier_steps(upstream, inputs)
+    count_active_loops(value for value in upstream if value in active)
+    nodes = nodes_between(outputs, active)
+    sweep, sums = Sweep(active), Cotangents(active)
+    mark = builder().before.previous
+    for output, cotangent in zip(outputs, cotangents, strict=True):
+        sums.add(output, None if cotangent is None else Cotangent(cotangent))
+    sweep.run(nodes, sums)
+    gradients = [_asserted(sums[value]) if value in sums else None for value in inputs]
+    erase_unused(nodes_since(mark), {value for value in gradients if value is not None})
+    if sweep.mirrors:
+        reverse, tapes = Reverse(nodes_since(mark), sweep.mirrors), Tapes()
+        tapes.extend(reverse)
+        supply(reverse, tapes)
+    return gradients
+
+
+def _asserted(cotangent: Cotangent) -> Value:
+    """The caller is promised a tensor, so a run in which eager would give None must fail."""
+    if cotangent.defined is not True:
+        ops.assert_(cotangent.defined, message="a differentiated tensor was not used in this run")
+    return cotangent.value
+
+
+def _refuse_earlier_steps(upstream: Iterable[Value], inputs: Sequence[Value]) -> None:
+    open_blocks: list[Block] = []
+    level: Builder | None = builder()
+    while level is not None and level.graph is builder().graph:
+        open_blocks.append(level.block)
+        level = level.outer
+    for value in upstream:
+        if value.node is None and value.type.requires_grad and value.block in open_blocks:
+            depth = open_blocks.index(value.block)
+            outside = set(open_blocks[depth:]) - {value.block}
+            if any(wanted.block in outside for wanted in inputs):
+                raise NotImplementedError("the gradient would pass through a loop's earlier steps")
