@@ -70,6 +70,7 @@ class Ending:
         for request in requests:
             if id(request.tensor) in self._codes:
                 self._code(request)
+        capture.tracer.tape.check_copies(self._codes)
         self._watch_backward_state()
         self._outside.guard_aliasing(
             [record.holder for record in self._outside.written.values()] if changed else []

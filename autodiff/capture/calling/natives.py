@@ -85,6 +85,7 @@ def call_native(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]
         return capture.outside.track(callee(), f"{source.code}()", source.path)
     if isinstance(owner, contextvars.ContextVar):
         if name == "get" and not capture.context_depths.get(owner):
+            capture.outside.refuse_unnoted_read(owner.name)
             return _ask_each_call(capture, callee, args, kwargs)
         capture.context_depths[owner] += {"set": 1, "reset": -1}.get(name, 0)
         return callee(*args, **kwargs)
@@ -140,6 +141,7 @@ def call_standard(capture: Capture, function: Any, args: Any, kwargs: dict[str, 
     if package in _IMPURE_MODULES or module in ("torch.random", "torch.serialization"):
         raise Unsupported(f"`{module}.{name}` may do or give something else in every call")
     if package == "os" and args and name in ("__getitem__", "getenv"):
+        capture.outside.refuse_unnoted_read("os.environ")
         return _ask_each_call(capture, function, args, kwargs)
     if package == "numpy":
         return opaque.call_pure(capture, function, args, kwargs, wants_numbers=True)

@@ -50,6 +50,8 @@ def get_attribute(capture: Capture, item: Any, name: str) -> Any:
         return _of_super(capture, item, name)
     if isinstance(item, _FORWARDING) and (source := capture.outside.source_of(item)):
         code, path = f"getattr({source.code}, {name!r}, MISSING)", f"{source.path}.{name}"
+        if cls is not types.MethodType:
+            capture.outside.refuse_unnoted_read(path)
         value = capture.outside.track(getattr(item, name, MISSING), code, path)
         return getattr(item, name) if value is MISSING else value
     if cls is types.MethodType:

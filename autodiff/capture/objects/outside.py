@@ -19,6 +19,7 @@ from autodiff.capture.objects.guards import GuardCode
 from autodiff.capture.objects.places import EVERYTHING, MISSING
 from autodiff.capture.objects.structure import is_atom
 from autodiff.capture.objects.tracking import Tracker
+from autodiff.capture.tensors.host import Unsupported
 
 if TYPE_CHECKING:
     from autodiff.capture.control.snapshots import Snapshot
@@ -87,6 +88,11 @@ class Outside(Tracker):
             yield self._reads
         finally:
             self._reads = enclosing
+
+    def refuse_unnoted_read(self, path: str) -> None:
+        """For state that is in no place, so that a later change of it could not be found."""
+        if self._reads is not None:
+            raise Unsupported(f"code that runs in the backward pass reads `{path}`")
 
     def _note_read(self, holder: Any, key: Any) -> None:
         if self._reads is not None:

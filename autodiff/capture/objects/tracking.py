@@ -6,9 +6,12 @@ or from a constant.
 
 from __future__ import annotations
 
+import array
+import datetime
 import decimal
 import math
 import operator
+import re
 import types
 import weakref
 from collections import deque
@@ -29,7 +32,8 @@ if TYPE_CHECKING:
 
 # Native types whose state capture cannot take apart, but which `repr` shows in full.
 _SHOWN_WHOLE: Any = (
-    *(int, float, complex, str, bytes, decimal.Decimal),
+    *(int, float, complex, str, bytes, decimal.Decimal, array.array),
+    *(datetime.datetime, datetime.date, datetime.time, datetime.timedelta),
     *(operator.itemgetter, operator.attrgetter, operator.methodcaller),
 )
 _DICT_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -131,6 +135,8 @@ class Tracker:
         elif isinstance(value, _SHOWN_WHOLE):
             shown = guards.constant(_whole_value(value))
             guards.require(f"{guards.constant(_whole_value)}({variable}) == {shown}", changed)
+        elif isinstance(value, re.Match):
+            guards.require(f"{variable} is {guards.constant(value)}", changed)
         elif isinstance(value, _DICT_VIEWS):
             self._track_view(value, variable, path)
         elif isinstance(value, (bytearray, memoryview)):

@@ -47,7 +47,8 @@ def capture_apply(tracer: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Any
         bound = inspect.signature(cls.forward).bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
-    args = tuple(map(tracer.host.expose, args))
+    # The caller's own containers stay as they are, since `ctx` may hand them to `backward`.
+    args = tuple(arg if tracer.host.source_of(arg) else tracer.host.expose(arg) for arg in args)
     with tracer.working():
         if kwargs:
             raise Unsupported(f"{cls.__name__}.apply is given keyword arguments")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from attrs import frozen
 
-from autodiff.capture.tensors.arguments import fill, leaves_of, map_leaves
+from autodiff.capture.tensors.arguments import leaves_of, map_leaves
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.memory import allocate
 from autodiff.capture.tensors.numbers import Number
@@ -188,22 +188,47 @@ class Derivative:
     def _call(self, *parameters: Value) -> list[Value]:
         tracer, targets = self.tracer, self.targets
         gradients, outputs, flags = self._grouped(parameters)
-        state = self.state(outputs)
+        state = self._sealed(self.state(outputs))
         varying = [tracer.value_of(leaf) for leaf in leaves_of(state) if _varies(leaf)]
         template = map_leaves(lambda leaf: _GIVEN if _varies(leaf) else leaf, state)
-        tracer.tape.pin(tuple(leaf for leaf in leaves_of(template) if leaf is not _GIVEN))
+        constants = [leaf for leaf in leaves_of(template) if leaf is not _GIVEN]
+        tracer.tape.pin(tuple(map(_unsealed, constants)))
         node = builder().insert(
             ops.python_call,
             [*gradients, *flags, *(target.sizes for target in targets), *varying],
             [*(target.type for target in targets), *[BOOL] * (len(targets) + 1)],
             name=self.name,
-            function=_Call(self, template),
+            function=CalledRule(self, template),
         )
         results, defined = node.outputs[: len(targets)], node.outputs[len(targets) : -1]
         if self.passes_on is not None:  # A hook that only watches leaves them differentiable.
             pairs = zip(results, self.passes_on, strict=True)
             results = [ops.where(node.outputs[-1], result, gradients[at]) for result, at in pairs]
         return [*results, *defined]
+
+    def _sealed(self, tree: Any) -> Any:
+        """A call gets copies of the lists and dicts that the function made, but not of others."""
+        if not isinstance(tree, (tuple, list, dict)):
+            return tree
+        if self.tracer.host.source_of(tree) is not None:
+            return _Sealed(tree)
+        if not isinstance(tree, tuple):
+            self.tracer.tape.note_copy(tree)
+        if isinstance(tree, dict):
+            return {key: self._sealed(item) for key, item in tree.items()}
+        items = list(map(self._sealed, tree))
+        return items if isinstance(tree, list) else tuple(items)
+
+
+@frozen
+class _Sealed:
+    """A container that is one leaf of a tree."""
+
+    container: Any
+
+
+def _unsealed(leaf: Any) -> Any:
+    return leaf.container if isinstance(leaf, _Sealed) else leaf
 
 
 def check_alike(gradient: Value, target: Value) -> None:
@@ -233,7 +258,7 @@ def _varies(leaf: Any) -> bool:
 _GIVEN = object()  # In a template of the state: a leaf that each call is given.
 
 
-class _Call:
+class CalledRule:
     """A rule that could not be captured, as the function of a `prim::PythonCall`."""
 
     def __init__(self, derivative: Derivative, template: Any) -> None:
@@ -265,8 +290,7 @@ class _Call:
 
     def _state(self, varying: Sequence[Any]) -> Any:
         copies = (x.clone() if isinstance(x, torch.Tensor) else x for x in varying)
-        leaves = [next(copies) if leaf is _GIVEN else leaf for leaf in leaves_of(self._template)]
-        return fill(self._template, leaves)
+        return map_leaves(lambda x: next(copies) if x is _GIVEN else _unsealed(x), self._template)
 
     def _fit(self, gradient: torch.Tensor | None, sizes: Any, options: dict[str, Any]) -> Any:
         if gradient is None:

@@ -116,6 +116,8 @@ def grad_fn(tracer: Tracer, x: torch.Tensor) -> None:
 @handles("Tensor.grad.__get__")
 def grad_attribute(tracer: Tracer, x: torch.Tensor) -> torch.Tensor | None:
     external = tracer.view_of(x).storage.external
+    if tracer.tape.backward_depth:
+        raise Unsupported("code that runs in the backward pass reads a `.grad`")
     if isinstance(x, Proxy) or external is None:
         return None
     variable, path = tracer.code.variable(), f"{external.source.path}.grad"

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dis
+import types
 from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
+from autodiff.capture.tensors.arguments import leaves_of
 from autodiff.capture.tensors.derivatives import has_effects
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.memory import earlier_self
@@ -25,11 +28,36 @@ class TapeRecord:
         self.backward_depth = 0  # How many backward functions and hooks are being captured.
         self.requests: list[Request] = []
         self._pinned: list[Any] = []
+        self._copies: list[tuple[Any, list[Any]]] = []  # Each container, with its leaves then.
 
     def pin(self, item: Any) -> None:
         """As `pinning.pin`, and again at the end, since a closure's variables may yet change."""
         pin(self._tracer, item)
         self._pinned.append(item)
+        if any(map(self._rebinds_variable_of_call, leaves_of(item))):
+            raise Unsupported("a hook or a backward assigns to a variable of the function")
+
+    def _rebinds_variable_of_call(self, item: Any) -> bool:
+        """Eager has such a variable for each call, where a pinned function has just one."""
+        source_of = self._tracer.host.source_of
+        if not isinstance(item, types.FunctionType) or source_of(item) is not None:
+            return False
+        cells = dict(zip(item.__code__.co_freevars, item.__closure__ or (), strict=True))
+        stored = (
+            step.argval for step in dis.get_instructions(item) if step.opname == "STORE_DEREF"
+        )
+        return any(name in cells and source_of(cells[name]) is None for name in stored)
+
+    def note_copy(self, container: Any) -> None:
+        """A backward will get a copy of this list or dict, as it is now."""
+        self._copies.append((container, leaves_of(container)))
+
+    def check_copies(self, survivors: Container[int]) -> None:
+        """`survivors` are the identities of the objects that outlive the call."""
+        for container, leaves in self._copies:
+            changed = list(map(id, leaves_of(container))) != list(map(id, leaves))
+            if changed or id(container) in survivors:
+                raise Unsupported("a list or dict on a `ctx` changes later, or outlives the call")
 
     def _value_of(self, request: Request) -> Value:
         return self._tracer.view_of(request.tensor).read()

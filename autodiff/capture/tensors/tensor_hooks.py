@@ -126,7 +126,7 @@ def _derivative(tracer: Tracer, value: Value, hook: Callable[..., Any]) -> Block
         types = [gradient.type, BOOL]
         result, is_new = (
             builder()
-            .insert(ops.python_call, [gradient], types, name=_NAME, function=_Call(hook))
+            .insert(ops.python_call, [gradient], types, name=_NAME, function=CalledHook(hook))
             .outputs
         )
         return [ops.where(is_new, result, gradient)]
@@ -135,7 +135,7 @@ def _derivative(tracer: Tracer, value: Value, hook: Callable[..., Any]) -> Block
     return block_if_captured(types, captured) or build_block(types, called)
 
 
-class _Call:
+class CalledHook:
     """A hook with side effects, as the function of a `prim::PythonCall`."""
 
     def __init__(self, hook: Callable[..., Any]) -> None:
