@@ -17,6 +17,7 @@ from autodiff.capture.control.copies import Aliased
 from autodiff.capture.control.loops import LoopReport
 from autodiff.capture.control.speculation import Guesses
 from autodiff.capture.control.templates import needs_number
+from autodiff.capture.ending import Ending
 from autodiff.capture.objects.guards import GuardCode, is_library_file
 from autodiff.capture.rewriting.expressions import FRAME
 from autodiff.capture.rewriting.liveness import Site
@@ -90,7 +91,7 @@ def _attempt(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any])
         capture.guards.require(f"len(args) == {len(args)}", "the number of arguments changed")
         with tracer:
             seen = _track_call(capture, function, args, kwargs)
-            ending = entry.Ending(capture, capture.run(*seen))
+            ending = Ending(capture, capture.run(*seen))
             tracer.tape.check_ending(ending.leaves)
             captured.program = program = tracer.finish(ending.leaves)
             capture.copies.check()

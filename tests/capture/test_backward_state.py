@@ -1,13 +1,15 @@
 """Python state that a custom backward or a hook reads, and that changes before it would run."""
 
+import os
 import types
+import unittest.mock
 
 import pytest
 import torch
 
 import autodiff
 from tests.capture.scenarios import kinds, scenario
-from tests.capture.tensors.observe import leaf
+from tests.capture.tensors.observe import cases, leaf
 
 
 def scaling_by(read):
@@ -123,3 +125,88 @@ def test_backward_that_reads_state_is_still_captured():
     state = new_state()
     scale = scaling_by(lambda: state.scale)
     assert "prim::PythonCall" not in kinds(lambda x: scale.apply(x), leaf(3))
+
+
+class ScaleByFirst(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, items, log):
+        ctx.items, ctx.log = items, log
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        if ctx.log is not None:
+            ctx.log.append(grad)
+        return grad * ctx.items[0], None, None
+
+
+@scenario
+def test_called_backward_gets_the_callers_own_lists(jit):
+    items, log, x = [2.0], [], leaf(3)
+    function = jit(lambda x: ScaleByFirst.apply(x, items, log).sum())
+    for _ in range(2):
+        loss = function(x)
+        items[0] += 1
+        loss.backward()
+    return log, x.grad
+
+
+def test_list_on_ctx_is_watched_also_once_its_numbers_vary():
+    compiled = autodiff.jit(lambda x, items: ScaleByFirst.apply(x, items, None).sum(), strict=True)
+    for items in ([2.0], [3.0]):
+        loss = compiled(leaf(3), items)
+        items[0] = 7.0
+        with pytest.raises(RuntimeError, match="changed between"):
+            loss.backward()
+
+
+@scenario
+def test_hook_that_reads_the_environment_or_a_grad_is_called(jit):
+    x, weight = leaf(3), leaf(3)
+
+    @jit
+    def function(x):
+        y = x * 2
+        y.register_hook(lambda grad: grad * len(os.getenv("AUTODIFF_TEST_WORD", "a")))
+        y.register_hook(lambda grad: grad if weight.grad is None else grad * weight.grad)
+        return y.sum()
+
+    loss = function(x)
+    weight.grad = torch.full_like(weight, 5)
+    with unittest.mock.patch.dict(os.environ, AUTODIFF_TEST_WORD="abc"):
+        loss.backward()
+    return x.grad
+
+
+def hook_counts_in_a_variable(x):
+    count, y = 0, x * 2
+
+    def hook(grad):
+        nonlocal count
+        count += 1
+        return grad * count
+
+    y.register_hook(hook)
+    return y
+
+
+def list_that_backward_fills_is_returned(x):
+    log = []
+    return ScaleByFirst.apply(x, [2], log), log
+
+
+def inner_gradient_calls_a_hook_after_an_effect(x):
+    y = x * 2
+    y.register_hook(print)
+    print("first")
+    return torch.autograd.grad(y.sin().sum(), x)
+
+
+@cases(
+    hook_counts_in_a_variable,
+    list_that_backward_fills_is_returned,
+    inner_gradient_calls_a_hook_after_an_effect,
+)
+def test_state_that_a_called_backward_would_miss_is_refused(function):
+    with pytest.raises(autodiff.CompileError, match=r"compiled.*: .*(hook|ctx)"):
+        autodiff.jit(function, strict=True)(leaf(3))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import autodiff
 from tests.capture.scenarios import scenario
 
 X = torch.tensor([1.0, -2.0, 3.0])
@@ -82,3 +83,16 @@ def test_forward_hooks_and_functional_call(jit):
 
     f = jit(fn)
     return f(X), f(-X), seen, [type(p).__name__ for p in model.parameters()]
+
+
+def test_flattening_a_recurrent_modules_weights_is_skipped(monkeypatch):
+    network = nn.GRU(3, 2)
+
+    def fn(x):
+        network.flatten_parameters()
+        return network(x)[0]
+
+    # With cuDNN it goes on from this question to the weights' memory.
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda x: x.data_ptr())
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert autodiff.trace(fn, X[None]).outputs[0].sizes == (1, 2)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import datetime
 import decimal
 import enum
 import fractions
@@ -231,9 +232,11 @@ def test_values_of_types_that_cannot_be_taken_apart(jit):
         pass
 
     number, named = jit(lambda v: float(v)), jit(lambda name: {"a": 1, "b": 2}[name])
+    is_set = jit(lambda span: bool(span))
     picked = jit(lambda pick: pick((4, 5)))
     return (
         [number(cls(n)) for cls in (decimal.Decimal, fractions.Fraction) for n in (1, 2)],
+        [is_set(datetime.timedelta(days)) for days in (0, 1)],
         [named(Name(name)) for name in "ab"],
         [picked(operator.itemgetter(at)) for at in (0, 1)],
     )

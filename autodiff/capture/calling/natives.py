@@ -18,6 +18,7 @@ import torch
 from autodiff.capture.calling import draws, opaque
 from autodiff.capture.objects import places
 from autodiff.capture.objects.structure import take_apart
+from autodiff.capture.tensors import custom_functions
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.numbers import Number
 
@@ -58,6 +59,8 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 def call_torch(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The tracer's mode sees the call."""
+    if custom_functions.is_apply(function):  # It exposes what it must.
+        return function(*args, **kwargs)
     if kwargs:
         kwargs = {name: capture.expose(value) for name, value in kwargs.items()}
     return function(*map(capture.expose, args), **kwargs)

@@ -6,6 +6,7 @@ it is: capture checks that up to the end of the call, and the backward pass from
 
 from __future__ import annotations
 
+import builtins
 import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -107,6 +108,8 @@ def _is_definition(holder: Any, key: Any, value: Any, reads: Sequence[tuple[Any,
     if value is MISSING and isinstance(holder, type):  # It would hide a base class's attribute.
         found = (places.get(other, key) for other, name in reads if name is key)
         return all(item is MISSING or hasattr(type(item), "__get__") for item in found)
+    if value is MISSING and isinstance(holder, dict) and "__builtins__" in holder:
+        return key in vars(builtins)
     if isinstance(value, (type, types.FunctionType, staticmethod, classmethod)):
         return value.__name__ == key
     return isinstance(value, types.ModuleType)

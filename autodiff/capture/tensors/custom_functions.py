@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import operator
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
 _DEEPEST_BACKWARD = 3  # A backward may apply its own function, whose backward does the same.
 
 _NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
-_HAS_NO_WRAPPER = vars(torch.autograd.Function)["apply"] is _NATIVE_APPLY  # From torch 2.14 on.
+_TORCHS_APPLY = vars(torch.autograd.Function)["apply"]
+_HAS_NO_WRAPPER = _TORCHS_APPLY is _NATIVE_APPLY  # From torch 2.14 on.
 
 _lock = threading.Lock()
 _captures = 0
@@ -40,6 +42,13 @@ def is_native_apply(callee: Any) -> bool:
     if not inspect.isbuiltin(callee) or callee.__name__ != "apply":
         return False
     return isinstance(callee.__self__, type) and issubclass(callee.__self__, _SingleLevelFunction)
+
+
+def is_apply(callee: Any) -> bool:
+    """Whether this is torch's Python wrapper of `apply`, or what stands for the native one."""
+    wrapper = getattr(_TORCHS_APPLY, "__func__", _TORCHS_APPLY)
+    is_bound = isinstance(callee, functools.partial) and callee.func is capture_apply
+    return callee is wrapper or is_bound
 
 
 def capture_apply(tracer: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -43,6 +43,10 @@ def _broadcast_shapes(tracer: Tracer, *shapes: Any) -> torch.Size:
         return torch.Size(map(numbers.from_size, sizes))
 
 
+def _flatten_parameters(tracer: Tracer, module: torch.nn.RNNBase) -> None:
+    """Only cuDNN needs a recurrent module's weights in one buffer."""
+
+
 def _size_numel(tracer: Tracer, shape: torch.Size) -> Any:
     return math.prod(shape)
 
@@ -102,6 +106,7 @@ def _grad_and_value(tracer: Tracer, func: Any, argnums: Any = 0, has_aux: bool =
 _REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(torch.utils.checkpoint.checkpoint): _checkpoint,
     id(torch.utils.hooks.BackwardHook): module_hooks.HookedCall,
+    id(torch.nn.RNNBase.flatten_parameters): _flatten_parameters,
     id(torch.broadcast_shapes): _broadcast_shapes,
     id(torch.compiler.is_compiling): _is_compiling,
     id(torch.Size.numel): _size_numel,

@@ -8,12 +8,13 @@ from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 from autodiff.capture.tensors.arguments import leaves_of
-from autodiff.capture.tensors.derivatives import has_effects
+from autodiff.capture.tensors.derivatives import CalledRule, has_effects
+from autodiff.capture.tensors.exits import Items
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.memory import earlier_self
 from autodiff.capture.tensors.pinning import pin
 from autodiff.capture.tensors.proxy import Proxy
-from autodiff.capture.tensors.tensor_hooks import Request, is_hooked
+from autodiff.capture.tensors.tensor_hooks import CalledHook, Request, is_hooked
 from autodiff.ir import ops
 from autodiff.ir.graph import Value
 from autodiff.passes.requires_grad import active_values, gradient_targets, upstream_of
@@ -43,9 +44,7 @@ class TapeRecord:
         if not isinstance(item, types.FunctionType) or source_of(item) is not None:
             return False
         cells = dict(zip(item.__code__.co_freevars, item.__closure__ or (), strict=True))
-        stored = (
-            step.argval for step in dis.get_instructions(item) if step.opname == "STORE_DEREF"
-        )
+        stored = (op.argval for op in dis.get_instructions(item) if op.opname == "STORE_DEREF")
         return any(name in cells and source_of(cells[name]) is None for name in stored)
 
     def note_copy(self, container: Any) -> None:
@@ -70,6 +69,17 @@ class TapeRecord:
                 if self._value_of(request) in passed:
                     raise Unsupported(f"`torch.autograd.grad` follows `{request.method}`")
 
+    def calls_python_during_run(self) -> bool:
+        """Whether a gradient taken inside the function calls a hook or a backward."""
+        pending = [self._tracer.graph.block] if self._pinned else []
+        for block in pending:
+            for node in block.nodes:
+                if isinstance(node.attributes.get("function"), (CalledRule, CalledHook)):
+                    return True
+                if node.op is not ops.custom_gradient:
+                    pending += node.blocks
+        return False
+
     def check_ending(self, survivors: Sequence[Any]) -> None:
         """`survivors` are the tensors and numbers that outlive the call."""
         with self._tracer.working():
@@ -79,6 +89,7 @@ class TapeRecord:
 
     def _check_results(self, survivors: Sequence[Any]) -> None:
         tracer = self._tracer
+        survivors = [x.stack if isinstance(x, Items) else x for x in survivors]
         results = [tracer.view_of(x).read() for x in survivors if isinstance(x, Proxy)]
         written = [s.read() for s in tracer.inputs.storages.values() if s.written_in_tape]
         upstream = upstream_of([*results, *written])

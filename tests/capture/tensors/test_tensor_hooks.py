@@ -110,6 +110,10 @@ def new_leaf_leaves_a_loop(x):
     return x
 
 
+def new_leaves_fill_a_list(x):
+    return [(x * step).detach().requires_grad_() for step in range(20)]
+
+
 def new_leaf_reaches_a_written_argument(x):
     position = x.detach().requires_grad_()
     x.mul_(position)
@@ -124,8 +128,9 @@ def new_leaf_reaches_a_written_argument(x):
     handle_of_an_inner_hook_is_returned,
     hook_on_a_new_leaf_prints,
     new_leaf_leaves_a_loop,
+    new_leaves_fill_a_list,
     new_leaf_reaches_a_written_argument,
 )
 def test_what_cannot_be_exact_is_not_compiled(function):
-    with pytest.raises(autodiff.CompileError, match=r"hook|retain_grad|leaf"):
+    with pytest.raises(autodiff.CompileError, match=r"compiled.*: .*(hook|retain_grad|leaf)"):
         autodiff.jit(function, strict=True)(leaf(3) * 2)
