@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import graphviz
 
 _MOST_OPS_IN_DETAIL = 400
-_MOST_OPS_IN_A_NOTEBOOK = 3000  # Beyond this, `dot` would hold a notebook up for minutes.
+_MOST_OPS_IN_A_NOTEBOOK = 3000  # Beyond this, `dot` may hold a notebook up for long.
 
 
 def draw(subject: Graph | Gradient, *, detail: bool | None = None) -> graphviz.Digraph:

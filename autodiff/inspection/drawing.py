@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -36,6 +37,7 @@ class Drawing:
         self._sheet = Sheet()
         self._wiring = Wiring(self._sheet, is_overview)
         self._kernels = 0
+        self._stacks = itertools.count(1)
         self._in_kernel = False
 
     def graph(self, graph: Graph) -> Picture:
@@ -172,7 +174,9 @@ class Drawing:
                 wiring.connect([initial], self._port(carried, value_name(carried, "carried")))
             self._block(loop.body)
             for row, stack in zip(loop.stacked, loop.stacks, strict=True):
-                wiring.connect([row], self._port(stack, "stack"))
+                # An overview refers to a saved stack by its title.
+                title = f"stack {next(self._stacks)}" if self._is_overview else "stack"
+                wiring.connect([row], self._port(stack, title))
             if (condition := loop.body.results[0]).op is not CONSTANT:
                 question = self._sheet.box(["go on?"], styles.PORT)
                 wiring.connect([condition], question, styles.CONTROL)

@@ -13,7 +13,7 @@ from autodiff.inspection import styles
 from autodiff.inspection.picture import Picture
 from autodiff.inspection.styles import Style
 
-_MOST_BOXES_WITH_CURVES = 800  # Routing curves round more takes minutes, and may fail.
+_MOST_BOXES_WITH_CURVES = 800  # Routing curves round more can take minutes, or fail.
 
 
 class Box(NamedTuple):
