@@ -22,7 +22,7 @@ def inputs_for(graph: Graph, settings: Sequence[str], sizes: Mapping[str, int]) 
     """A setting is `name=value`, or just a value, for the first input that has none yet."""
     given = _given(graph, settings)
     frame = Frame([], {})
-    frame.bind(list(given), list(given.values()), set())
+    frame.bind(list(given), list(given.values()))
 
     def length(size: Size) -> int:
         for symbol in symbols_of(size):

@@ -20,7 +20,7 @@ from autodiff.runtime.interpreter import Frame, Interpreter
 
 def saved_tensors(gradient: Gradient, inputs: Sequence[Any]) -> list[SavedTensor]:
     f, frame = gradient.f, Frame([], {})
-    frame.bind(f.inputs, inputs, set())
+    frame.bind(f.inputs, inputs)
     for node in f.nodes:
         if node.op is ops.bind_size:
             _bind_derived_size(f, node, frame)
@@ -68,7 +68,7 @@ def _bind_derived_size(f: Graph, binding: Node, frame: Frame) -> None:
     for node in steps:
         copy_node(node, arithmetic.block.end, copies)
     arithmetic.block.set_results([copies[binding.output]])
-    frame.bind(binding.outputs, Interpreter(arithmetic)(symbols=frame.symbols), set())
+    frame.bind(binding.outputs, Interpreter(arithmetic)(symbols=frame.symbols))
 
 
 def _is_arithmetic_on_sizes(node: Node, frame: Frame) -> bool:

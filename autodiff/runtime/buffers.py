@@ -7,7 +7,6 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -17,7 +16,6 @@ _POOLED_BYTES = 128 << 10  # From here up, the C allocator returns memory to the
 _POOL_LIMIT = 1 << 30
 _IDLE_LIMIT = 256 << 20  # Of the blocks that are kept while one of another size is wanted.
 _MODEL_BYTES = 16 << 10  # The largest tensor that is kept only to make others like it.
-_ALIGNMENT = 64
 
 
 class _Block:
@@ -115,38 +113,3 @@ class Arena:
 idle_arenas: list[Arena] = []
 """A call pops one and appends it again; both are atomic, so threads never share one."""
 KEPT_ARENA_BYTES = 512 << 20
-
-
-class Life(NamedTuple):
-    """A temporary's bytes, and the first and last steps that use it."""
-
-    size: int
-    first: int
-    last: int
-
-
-def lay_out(lives: Sequence[tuple[int, int, int]], start: int) -> tuple[list[int], int]:
-    """Offsets for buffers with these `Life`s, and the end of the highest.
-
-    Buffers whose lives don't overlap share memory.
-    """
-    offsets = [0] * len(lives)
-    live: list[tuple[int, int, int]] = []  # (offset, end, last step)
-    top = start = _aligned(start)
-    for at in sorted(range(len(lives)), key=lambda at: (lives[at][1], -lives[at][0])):
-        size, first, last = lives[at]
-        # The extra line keeps equal buffers from competing for the same cache sets.
-        size = _aligned(size) + _ALIGNMENT
-        live = sorted(entry for entry in live if entry[2] >= first)
-        offset = start
-        for taken, end, _ in live:
-            if offset + size <= taken:
-                break
-            offset = max(offset, end)
-        live.append((offset, offset + size, last))
-        offsets[at], top = offset, max(top, offset + size)
-    return offsets, top
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -16,8 +16,8 @@ from autodiff.kernels.cuda.products import strides_along
 from autodiff.kernels.cuda.steps import Kernel, Step, SteppedLoop, UnrolledLoop
 from autodiff.kernels.cuda.tuning import ALIGNMENT
 from autodiff.kernels.description import Access, Axis, Buffer, Product
+from autodiff.kernels.lives import lay_out
 from autodiff.runtime import cuda_driver
-from autodiff.runtime.buffers import lay_out
 from autodiff.runtime.cuda_variant import Variant
 from autodiff.runtime.layouts import Layout
 

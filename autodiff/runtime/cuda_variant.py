@@ -5,22 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from autodiff.ir.sizes import Size
 from autodiff.kernels.cuda.emit_kernel import emit_kernel
 from autodiff.kernels.cuda.schedule import schedule
 from autodiff.kernels.cuda.status import report_checks
 from autodiff.kernels.cuda.steps import Kernel, Step, SteppedLoop, UnrolledLoop, launches
 from autodiff.kernels.description import Buffer, Footprint, Program
-
-
-class Life(NamedTuple):
-    """A temporary's size in bytes, and the first and last steps that touch it."""
-
-    size: Size
-    first: int
-    last: int
+from autodiff.kernels.lives import Life
 
 
 class Variant:

@@ -69,6 +69,7 @@ def _only_device(nodes: list[Node]) -> torch.device | None:
 
 
 def _has_plain_signature(graph: Graph, device: torch.device) -> bool:
+    """Whether one native call can take all the inputs and make all the outputs."""
     values = *graph.inputs, *graph.outputs
     plain = all(isinstance(value.type, (TensorType, ScalarType)) for value in values)
     if not plain or not has_kernel_types(graph.block.end):
@@ -109,6 +110,7 @@ def _gather_native_calls(block: Block, orders: Sequence[Order] | None, name: str
 
 
 def _interpreted(graph: Graph, orders: Sequence[Order]) -> Runner:
+    """The interpreter, with outputs that are as a native call's would be."""
     interpreter = functools.cache(lambda: Interpreter(graph))
     constants = [
         node.attributes["value"]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,8 +28,10 @@ class Frame:
     def size(self, size: Size) -> Any:
         return substitute(size, self.symbols)
 
-    def bind(self, values: Sequence[Value], items: Sequence[Any], fresh: set[Symbol]) -> None:
-        """Read the `fresh` symbols off the actual sizes of `items`."""
+    def bind(
+        self, values: Sequence[Value], items: Sequence[Any], fresh: Iterable[Symbol] = ()
+    ) -> None:
+        """Read symbols off the actual sizes of `items`: those with no value yet, and `fresh`."""
         for symbol in fresh:
             self.symbols.pop(symbol, None)
         for value, item in zip(values, items, strict=True):
@@ -46,6 +48,15 @@ Action = Callable[[Frame, list[Any]], Sequence[Any]]
 BlockRunner = Callable[[Frame, Sequence[Any]], list[Any]]
 
 
+class _Step(NamedTuple):
+    node: Node
+    action: Action
+    read: Callable[[Frame], list[Any]]
+    outputs: list[int]  # Slots, as are the `dead`, which nothing reads after this step.
+    dead: list[int]
+    fresh: set[Symbol]
+
+
 class Interpreter:
     """A graph made ready to run. Each value is dropped at its last use."""
 
@@ -59,16 +70,14 @@ class Interpreter:
     def __call__(self, *inputs: Any, symbols: dict[Symbol, int] | None = None) -> list[Any]:
         frame = Frame(self._initial.copy(), dict(symbols or ()))
         if self._symbolic:
-            frame.bind(self._inputs, inputs, set())
+            frame.bind(self._inputs, inputs)
         return self._run(frame, inputs)
 
     def _slot(self, value: Value) -> int:
         if value not in self._slot_of:
             self._slot_of[value] = len(self._initial)
-            constant = value.node is not None and value.node.op is CONSTANT
-            self._initial.append(
-                value.node.attributes["value"] if value.node and constant else None
-            )
+            node = value.node
+            self._initial.append(node.attributes["value"] if node and node.op is CONSTANT else None)
         return self._slot_of[value]
 
     def _reader(self, values: Sequence[Value]) -> Callable[[Frame], list[Any]]:
@@ -87,7 +96,7 @@ class Interpreter:
         nodes = [node for node in block.nodes if node.op is not CONSTANT]
         dying = _last_uses(block, nodes)
         steps = [
-            (
+            _Step(
                 node,
                 self._action(node),
                 self._reader(node.inputs),
@@ -180,6 +189,7 @@ def _is_symbolic(value: Value) -> bool:
 
 
 def _last_uses(block: Block, nodes: list[Node]) -> dict[Node, list[Value]]:
+    """For each node, the block's own values that it is the last to touch."""
     last: dict[Value, Node] = {}
     for node in (*nodes, block.end):
         for value in (*node.operands(), *node.outputs):
@@ -192,6 +202,7 @@ def _last_uses(block: Block, nodes: list[Node]) -> dict[Node, list[Value]]:
 
 
 def _add_context(error: Exception, node: Node, args: list[Any]) -> None:
+    """Name the innermost node that failed."""
     if not hasattr(error, "__notes__"):
         shown = (
             f"{arg.dtype}{list(arg.shape)} on {arg.device}".removeprefix("torch.")

@@ -13,9 +13,10 @@ from autodiff.ir.errors import RunError
 from autodiff.ir.sizes import Size, Symbol
 from autodiff.kernels.bounds import Range, least_value, range_of
 from autodiff.kernels.cpu import slots
-from autodiff.kernels.cpu.emit_program import EMPTY, NUMBER, TENSOR, EmittedProgram
+from autodiff.kernels.cpu.emit_program import NUMBER, TENSOR, UNCHECKED, EmittedProgram
 from autodiff.kernels.cpu.linker import Loaded
 from autodiff.kernels.description import Axis
+from autodiff.kernels.lives import lay_out
 from autodiff.runtime import buffers
 from autodiff.runtime.layouts import Layout
 
@@ -63,9 +64,8 @@ def first_plan(
 ) -> Plan | None:
     """None if some tensor of an open size would have no room at all, for a clamped index to hit."""
     program = variant.program
-    setting = Setting(
-        variant, [*map(_role, items)], given, {s: Range(n, n) for s, n in given.items()}
-    )
+    roles = [*map(_role, items), *[UNCHECKED] * len(outputs)]
+    setting = Setting(variant, roles, given, {s: Range(n, n) for s, n in given.items()})
     makers = tuple(buffers.allocator(*layout) for layout in outputs)
     if not program.capacities:
         return _plan(setting, makers)
@@ -73,7 +73,7 @@ def first_plan(
     choices = [c for c in choices if all(range_of(s, c.ranges).high > 0 for s in open_sizes)]
     if not choices:
         return None
-    needs = [sum(life.size for life in _lives(choice)) for choice in choices]
+    needs = [sum(size for size, _, _ in _lives(choice)) for choice in choices]
     fitting = [c for c, need in zip(choices, needs, strict=True) if need <= needs[0] + _SPARE_BYTES]
     return _plan(fitting[-1], makers)
 
@@ -97,7 +97,7 @@ def next_plan(plan: Plan, status: int, arena: buffers.Arena) -> Plan | None:
 def _role(item: Any) -> int:
     if not isinstance(item, torch.Tensor):
         return NUMBER
-    return TENSOR if item.numel() else EMPTY
+    return TENSOR if item.numel() else UNCHECKED
 
 
 def _with_room(setting: Setting, symbols: Collection[Symbol], capacity: int) -> Setting:
@@ -108,30 +108,34 @@ def _with_room(setting: Setting, symbols: Collection[Symbol], capacity: int) -> 
     return setting._replace(ranges=ranges)
 
 
-def _lives(setting: Setting) -> list[buffers.Life]:
+def _lives(setting: Setting) -> list[tuple[int, int, int]]:
     return [
-        buffers.Life(range_of(size, setting.ranges).high, first, last)
+        (range_of(size, setting.ranges).high, first, last)
         for size, first, last in setting.variant.program.lives.values()
     ]
 
 
 def _plan(setting: Setting, makers: tuple[Callable[[], torch.Tensor], ...]) -> Plan:
-    program = setting.variant.program
-    count, slot_of = program.slot_count, program.slot_of
-    offsets, arena_bytes = buffers.lay_out(_lives(setting), count * slots.SLOT_BYTES)
+    reserved = setting.variant.program.slot_count * slots.SLOT_BYTES
+    offsets, arena_bytes = lay_out(_lives(setting), reserved)
     if arena_bytes > _LARGEST:
-        raise MemoryError(f"the tapes of a loop would take {arena_bytes} bytes")
+        raise MemoryError(f"the temporaries of compiled code would take {arena_bytes} bytes")
+    return Plan(setting.variant.entry, _table(setting, offsets), arena_bytes, makers, setting)
+
+
+def _table(setting: Setting, offsets: list[int]) -> bytes:
+    """Each slot's first value, then for each slot whether that is an offset into the arena."""
+    program = setting.variant.program
     known: dict[Any, int] = {
-        **dict.fromkeys([*program.capacities, *program.passed], 0),
+        **dict.fromkeys(program.capacities, 0),
         **{limit: setting.ranges[symbol].high for symbol, limit in program.capacities.items()},
         **setting.given,
-        **dict(zip(program.passed, setting.roles, strict=False)),
+        **dict(zip(program.passed, setting.roles, strict=True)),
         **dict(zip(program.lives, offsets, strict=True)),
     }
-    values, is_offset = [0] * count, [False] * count
-    for item, slot in slot_of.items():
+    values, is_offset = [0] * program.slot_count, [False] * program.slot_count
+    for item, slot in program.slot_of.items():
         if not isinstance(item, Axis):  # The code sets a loop's index.
             values[slot] = slot if isinstance(item, str) else known[item]
             is_offset[slot] = item in program.lives
-    table = struct.pack(f"={2 * count}q", *values, *is_offset)
-    return Plan(setting.variant.entry, table, arena_bytes, makers, setting)
+    return struct.pack(f"={2 * program.slot_count}q", *values, *is_offset)

@@ -67,7 +67,7 @@ class Variants(Generic[Compiled]):
     ) -> tuple[Compiled, dict[Symbol, int], list[Layout]] | None:
         """The code, its symbols' values and its outputs; None if it cannot take these items."""
         frame = Frame([], {symbol: symbols[symbol] for symbol in self.outer_symbols})
-        frame.bind(self.inputs, items, set())
+        frame.bind(self.inputs, items)
         # The code's safety rests on its inputs being all that it takes them to be.
         pairs = zip(self.inputs, items, strict=True)
         if not all(_is_as_declared(value, item, frame, is_readable) for value, item in pairs):

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from autodiff.ir.sizes import Size, Symbol
 from autodiff.kernels.bounds import least_value
@@ -26,18 +26,12 @@ from autodiff.kernels.cpu.target import Target
 from autodiff.kernels.cpu.tasks import Task
 from autodiff.kernels.cpu.threads import THREAD_COUNT
 from autodiff.kernels.description import Axis, Bind, Buffer, Footprint, Program, own_reads, walk
+from autodiff.kernels.lives import Life
 
 ENTRY = "entry"
-EMPTY, TENSOR, NUMBER = range(3)  # What the table holds for an input or an output.
+# What the table holds for an input or an output. Only a `TENSOR` must have an address other than 0.
+UNCHECKED, TENSOR, NUMBER = range(3)
 _STACK_BYTES = 512  # A temporary this small may live in registers.
-
-
-class Life(NamedTuple):
-    """A temporary's bytes, and the first and last of the program's steps that use it."""
-
-    size: Size
-    first: int
-    last: int
 
 
 class EmittedProgram(Flow):

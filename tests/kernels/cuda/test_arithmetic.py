@@ -6,8 +6,8 @@ import torch
 from autodiff.ir import ops
 from autodiff.runtime.executable import Executable
 from autodiff.runtime.interpreter import Interpreter
+from tests.kernels.cpu.test_arithmetic import EXACT, SPECIAL, WHOLE, pairs
 from tests.kernels.graphs import assert_like_interpreter, build
-from tests.kernels.test_native import EXACT, SPECIAL, WHOLE, pairs
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from autodiff.kernels.cpu.vector_math import FUNCTIONS
-from tests.kernels.vector_math_errors import (
+from tests.kernels.cpu.vector_math_errors import (
     AARCH64,
     AVX2,
     AVX512,
@@ -168,6 +168,6 @@ def test_sin_and_cos_share_their_work():
 
 
 def test_the_documented_bounds_are_the_tested_ones():
-    page = (Path(__file__).parents[2] / "docs" / "accuracy.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "accuracy.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| ([\d.]+) \|", page, re.MULTILINE)
     assert {name: float(bound) for name, bound in rows} == BOUNDS

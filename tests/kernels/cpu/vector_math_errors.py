@@ -1,6 +1,6 @@
 """Compiling the vector math on its own, and measuring its error.
 
-`python -m tests.kernels.vector_math_errors [name ...]` prints the table of docs/accuracy.md.
+`python -m tests.kernels.cpu.vector_math_errors [name ...]` prints the table of docs/accuracy.md.
 """
 
 import ctypes
