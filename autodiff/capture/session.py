@@ -20,6 +20,7 @@ from autodiff.capture.control.loops import LoopReport
 from autodiff.capture.control.snapshots import Snapshot
 from autodiff.capture.control.speculation import Guesses
 from autodiff.capture.frame import Frame
+from autodiff.capture.lines import location_of
 from autodiff.capture.objects import attributes, containers, formatting, operators, places
 from autodiff.capture.objects.backward_state import BackwardState
 from autodiff.capture.objects.guards import GuardCode, is_framework, is_library_file
@@ -76,9 +77,9 @@ class Capture(Assumptions):
         while frame is not None and frame.f_code is not Capture.run.__code__:
             code = frame.f_code
             if not is_library_file(code.co_filename):
-                return Location(code.co_filename, frame.f_lineno)
+                return location_of(frame)
             if FRAME in code.co_freevars and not is_framework(frame.f_globals.get("__name__")):
-                library = library or Location(code.co_filename, frame.f_lineno)
+                library = library or location_of(frame)
             frame = frame.f_back
         return library
 
