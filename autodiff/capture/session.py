@@ -33,6 +33,7 @@ from autodiff.capture.objects.text import Text
 from autodiff.capture.rewriting.expressions import FRAME
 from autodiff.capture.rewriting.liveness import Site
 from autodiff.capture.tensors.ambient import Ambient
+from autodiff.capture.tensors.custom_functions import Context
 from autodiff.capture.tensors.host import Source, Unsupported
 from autodiff.capture.tensors.memory import Memory, View
 from autodiff.capture.tensors.numbers import Number
@@ -90,7 +91,9 @@ class Capture(Assumptions):
         return calls.call(self, callee, args, kwargs)
 
     def call_pure(self, function: Any, *args: Any) -> Any:
-        with Snapshot(self, [function]) as snapshot:
+        # A `ctx` is made for this call, so it may be written to, but what it holds may not.
+        held = [list(vars(arg).values()) for arg in args if isinstance(arg, Context)]
+        with Snapshot(self, [function, held]) as snapshot:
             try:
                 with self.outside.noting_reads() as reads:
                     result = self.call(function, *args)
