@@ -95,6 +95,7 @@ class _Emitter:
             elif isinstance(statement, Branch):
                 self.branch(statement)
             else:
+                assert isinstance(statement, (Nest, Product)), "only the CPU binds sizes"
                 self.leaf(statement)
 
     def leaf(self, leaf: Nest | Product) -> None:

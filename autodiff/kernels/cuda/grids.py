@@ -125,6 +125,7 @@ def row_kernel(statements: list[Statement], split: RowSplit | None) -> tuple[Ker
             if isinstance(statement, Branch):
                 return evolve(statement, then=first, otherwise=second)
             return evolve(statement, prologue=first, body=second)
+        assert isinstance(statement, (Nest, Product)), "only the CPU binds sizes"
         shares = {}
         if split and share and (axis := split.axes[statement]):
             shares[axis] = Share(share.part, share.span * (axis.extent // split.rows))
