@@ -37,7 +37,7 @@ _CPU_FLOAT32 = """
     linalg_tensorsolve max_pool3d nanquantile quantile reflect_pad1d reflect_pad2d replicate_pad1d
     replicate_pad2d replicate_pad3d trace triangular_solve
 """
-_CPU_WIDEST = "cat concat concatenate index_copy stack"
+_CPU_WIDEST = "cat column_stack concat concatenate dstack hstack index_copy row_stack stack vstack"
 
 # For CUDA the foreign ones are listed too, since their sizes are probed on another device.
 _CUDA_LOWER = """

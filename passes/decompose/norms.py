@@ -16,7 +16,13 @@ from autodiff.ir.ops.reductions import average, count_of
 from autodiff.ir.ops.views import replace_at
 from autodiff.ir.sizes import Size, product
 from autodiff.passes.decompose.autocast import cast_arguments
-from autodiff.passes.decompose.operands import real, require, require_floating, require_sizes
+from autodiff.passes.decompose.operands import (
+    real,
+    require,
+    require_constant,
+    require_floating,
+    require_sizes,
+)
 from autodiff.passes.decompose.table import concrete, decomposes
 
 Normalized = tuple[Value, Value | None, Value | None]
@@ -106,7 +112,7 @@ def _moved(running: Value | None, observed: Value, momentum: Any) -> Value | Non
     if running is None:
         return None
     observed = ops.reshape(observed, running.sizes)
-    return ops.to(observed * momentum + widen(running.detach()) * (1 - momentum), running.dtype)
+    return ops.to(observed * momentum + widen(running) * (1 - momentum), running.dtype)
 
 
 def _normalize_channels(
@@ -121,10 +127,11 @@ def _normalize_channels(
     """By the statistics over `dims` if it is to `observe`, and otherwise by the running ones."""
     shape, (running_mean, running_var) = _channel_shape(x), running
     _check_parameters(x, shape[1:2], *running, *parameters)
+    require_constant("a running statistic", *running)
     require((running_mean is None) == (running_var is None), "give both statistics or neither")
     if not observe:
         require(running_mean is not None, "evaluation needs running statistics")
-        mean, variance = (ops.reshape(widen(ops.detach(part)), shape) for part in running)
+        mean, variance = (ops.reshape(widen(part), shape) for part in running)
         y = (widen(x) - mean) * (variance + eps).rsqrt()
         return ops.to(_affine(y, *parameters, shape), x.dtype), None, None
     count = count_of(x, dims)

@@ -42,18 +42,17 @@ def _is_tensor(item: Any) -> bool:
     return isinstance(item, Value) and isinstance(item.type, TensorType)
 
 
-def _gives_none(probe: Probe) -> bool:
-    """Whether some output sends no gradient to an argument that requires one. It runs backward."""
+def _gradients(probe: Probe) -> list[torch.Tensor | None]:
+    """What each output sends to each argument that requires a gradient. It runs backward."""
     taped = [x for x in probe.arguments if getattr(x, "requires_grad", False)]
     outputs = [x for x in probe.outputs if getattr(x, "requires_grad", False)]
+    found: list[torch.Tensor | None] = []
     with warnings.catch_warnings(action="ignore"):
         for output in outputs:
             with contextlib.suppress(RuntimeError):  # It may have no derivative.
                 total = output.abs().sum()
-                found = torch.autograd.grad(total, taped, retain_graph=True, allow_unused=True)
-                if any(gradient is None for gradient in found):
-                    return True
-    return False
+                found += torch.autograd.grad(total, taped, retain_graph=True, allow_unused=True)
+    return found
 
 
 class ProbedCall:
@@ -228,4 +227,7 @@ class ProbedCall:
         if probe.written or not self.is_builtin:
             return True
         with self.tracer.outside(), torch._C._DisableAutocast():
-            return _gives_none(probe)
+            gradients = _gradients(probe)
+        if any(g is not None and g.layout != torch.strided for g in gradients):
+            raise Unsupported(f"{self.name} has a sparse gradient")
+        return any(gradient is None for gradient in gradients)

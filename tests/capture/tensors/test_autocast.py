@@ -106,6 +106,7 @@ def test_a_large_foreign_op_is_probed_under_autocast():
     ("function", "dtype", "error"),
     [
         (lambda x: torch.cat([x, x]), torch.float16, "Unexpected floating"),
+        (lambda x: torch.hstack([x, x]), torch.float16, "Unexpected floating"),
         (torch.linalg.det, torch.bfloat16, "not implemented"),
     ],
 )

@@ -127,3 +127,13 @@ def test_generator_advances_as_in_eager():
 def test_error_is_eagers():
     with pytest.raises(RuntimeError, match="square"):
         autodiff.jit(torch.linalg.matrix_exp, strict=True)(data(2, 3))
+
+
+def test_a_sparse_gradient_is_left_to_eager():
+    def look_up(table):
+        return torch.embedding(table, torch.tensor([1]), -1, False, True)
+
+    table = leaf(3, 2)
+    with pytest.warns(Warning, match="sparse gradient"):
+        autodiff.jit(look_up)(table).sum().backward()
+    assert table.grad.is_sparse

@@ -99,7 +99,7 @@ def test_multi_head_attention(need_weights):
 
 
 @pytest.mark.parametrize(
-    "loss",
+    "function",
     [
         lambda x, w: F.cross_entropy(x, torch.arange(3), w),
         lambda x, w: F.nll_loss(x, torch.arange(3), w),
@@ -108,9 +108,11 @@ def test_multi_head_attention(need_weights):
         lambda x, w: F.binary_cross_entropy_with_logits(x, x.detach().sigmoid(), w),
         lambda x, w: F.binary_cross_entropy_with_logits(x, x.detach().sigmoid(), pos_weight=w),
         lambda x, w: F.soft_margin_loss(x[0], w),
+        lambda x, w: F.batch_norm(x, w, w.exp()),
+        lambda x, w: F.instance_norm(x[None], w, w.exp(), use_input_stats=False),
     ],
 )
-def test_a_loss_refuses_to_train_what_eager_has_no_formula_for(loss):
-    for version in loss, autodiff.jit(loss, strict=True):
+def test_an_argument_that_eager_refuses_to_train_is_refused(function):
+    for version in function, autodiff.jit(function, strict=True):
         with pytest.raises(RuntimeError, match="not differentiable"):
             version(leaf(3, 3), leaf(3))
