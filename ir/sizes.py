@@ -341,7 +341,7 @@ def hint_of(size: Size) -> int | None:
 
 def format_size(size: Size, name: SymbolNamer = lambda symbol: symbol.name) -> str:
     """Text that is both IR and Python. The order in which symbols were made does not show."""
-    if isinstance(size, int):
+    if isinstance(size, int) or size is UNKNOWN:
         return str(size)
     terms = [
         (sorted(_format_atom(atom, name) for atom in monomial), coefficient)

@@ -11,6 +11,7 @@ from autodiff.ir.cloning import copy_node
 from autodiff.ir.errors import ShapeError, VerifyError
 from autodiff.ir.graph import Graph
 from autodiff.ir.ops.control import counted_loop
+from autodiff.ir.sizes import UNKNOWN
 from autodiff.ir.types import INT, TensorType
 from autodiff.ir.verify import verify
 
@@ -104,3 +105,9 @@ def test_verifier_finds(graph, damage, message):
     damage(graph)
     with pytest.raises(VerifyError, match=message):
         verify(graph)
+
+
+def test_an_unknown_size_prints_as_a_star():
+    graph = Graph()
+    graph.block.add_parameter(TensorType((UNKNOWN, 2, UNKNOWN), torch.int64), "x")
+    assert "%x : Long(*, 2, *)" in str(graph)
