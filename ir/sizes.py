@@ -341,8 +341,10 @@ def hint_of(size: Size) -> int | None:
 
 def format_size(size: Size, name: SymbolNamer = lambda symbol: symbol.name) -> str:
     """Text that is both IR and Python. The order in which symbols were made does not show."""
-    if isinstance(size, int) or size is UNKNOWN:
+    if isinstance(size, int):
         return str(size)
+    if size is UNKNOWN:
+        return "*"
     terms = [
         (sorted(_format_atom(atom, name) for atom in monomial), coefficient)
         for monomial, coefficient in size.terms.items()
