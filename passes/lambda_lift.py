@@ -12,8 +12,15 @@ from autodiff.ir.sizes import Expr, Symbol
 from autodiff.ir.symbols import bound_by, symbols_defined, symbols_used
 from autodiff.ir.types import ScalarType, Type
 
+_INDEX_FIELDS = (
+    "df_input_vjps",
+    "df_input_captured_inputs",
+    "df_input_captured_outputs",
+    "df_output_vjps",
+)
 
-@define(eq=False)
+
+@define(eq=False, repr=False)
 class Gradient:
     """A forward graph `f`, and `df`, which takes vjps and captured values and gives gradients.
 
@@ -32,7 +39,11 @@ class Gradient:
     df_output_vjps: list[int]
 
     def __str__(self) -> str:
-        return f"f = {self.f}\ndf = {self.df}"
+        fields = [f"# f_real_outputs: {self.f_real_outputs}"]
+        fields += [f"# {name}: {list(getattr(self, name))}" for name in _INDEX_FIELDS]
+        return "\n".join([*fields, "", f"# f\n{self.f}", f"# df\n{self.df}"])
+
+    __repr__ = __str__
 
 
 @define(eq=False)

@@ -19,13 +19,6 @@ from autodiff.passes.pipeline import Pipeline
 
 Command: TypeAlias = Callable[[Graph, Namespace], str]
 
-_INDEX_FIELDS = (
-    "df_input_vjps",
-    "df_input_captured_inputs",
-    "df_input_captured_outputs",
-    "df_output_vjps",
-)
-
 
 def show(graph: Graph, options: Namespace) -> str:
     """Check the graph, and print it in canonical form."""
@@ -35,11 +28,7 @@ def show(graph: Graph, options: Namespace) -> str:
 def grad(graph: Graph, options: Namespace) -> str:
     """Differentiate the graph, and print f, df and how they connect."""
     gradient = differentiate(graph)
-    if options.only:
-        return str(getattr(gradient, options.only))
-    fields = [f"# f_real_outputs: {gradient.f_real_outputs}"]
-    fields += [f"# {name}: {list(getattr(gradient, name))}" for name in _INDEX_FIELDS]
-    return "\n".join([*fields, "", f"# f\n{gradient.f}", f"# df\n{gradient.df}"])
+    return str(getattr(gradient, options.only) if options.only else gradient)
 
 
 def opt(graph: Graph, options: Namespace) -> str:

@@ -27,6 +27,9 @@ custom_gradient = declare(
 The block is the derivative, and runs only where differentiation copies it. It takes a gradient
 for each output (zeros for an undefined one), then the outputs themselves. It returns a gradient
 or the constant None for each remaining operand, and may use any value in scope at the node.
+
+A block that must tell None from zeros also takes a bool for each output, whether its gradient is
+defined, and also returns such a bool for each gradient. It may run when none is defined.
 """
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from autodiff.ir.errors import RunError
 from autodiff.ir.facts import SizeFacts
 from autodiff.ir.ops.factories import made_type
 from autodiff.ir.ops.registry import COSTLY, NO_GRADIENT, PURE, op
@@ -45,6 +46,9 @@ def _mix(key: int, counter: Any) -> Any:
 
 def _draw_seed(device: torch.device) -> int:
     if device.type == "cuda":  # Advance its own generator, without waiting for the device.
+        torch.cuda.init()  # Until then there are no generators.
+        if torch.cuda.is_current_stream_capturing():
+            raise RunError("a CUDA graph would keep one seed for all its replays")
         generator = torch.cuda.default_generators[device.index or 0]
         offset = generator.get_offset()
         generator.set_offset(offset + 4)
