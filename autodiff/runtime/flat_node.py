@@ -36,7 +36,8 @@ def flat_apply(node: AutogradNode, f: Run, general: Callable[..., Any]) -> Run:
         *(f"{grad} is not None" for grad in others),
         "grad_enabled() or autocast_enabled() or anomaly_enabled()",
     ]
-    captured = [(*tensors, *numbers)[at] for at in node.captured_order]
+    saved = (*tensors, *numbers)
+    captured = [saved[at] for at in node.captured_order]
     feeding = (f"({at}, ref({values[slot]}))" for at, slot in node.feeding)
     spread = [part.inputs.index(at) + 1 if at in part.inputs else 0 for at in range(len(inputs))]
     source = f"""
