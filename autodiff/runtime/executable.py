@@ -80,7 +80,7 @@ def _has_plain_signature(graph: Graph, device: torch.device) -> bool:
 def _native(graph: Graph, orders: Sequence[Order], name: str, device: torch.device) -> Runner:
     fallback = _interpreted(graph, orders)
     if uses_triton(device):
-        from autodiff.runtime.cuda import TritonFunction
+        from autodiff.runtime.cuda.function import TritonFunction
 
         return TritonFunction(graph, orders, name, fallback, device).run
     from autodiff.runtime.native import NativeFunction  # It loads LLVM.

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from autodiff.ir.sizes import Symbol
 from autodiff.kernels.cuda import arithmetic
-from autodiff.kernels.cuda.emit_nest import emit_nest, emit_product
-from autodiff.kernels.cuda.source import Evaluator, Writer
+from autodiff.kernels.cuda.emit_nest import emit_nest
+from autodiff.kernels.cuda.emit_product import emit_product
+from autodiff.kernels.cuda.evaluator import Evaluator
 from autodiff.kernels.cuda.steps import Kernel
-from autodiff.kernels.cuda.tuning import BLOCK, WARP
+from autodiff.kernels.cuda.tuning import BLOCK, MOST_WARPS, WARP
+from autodiff.kernels.cuda.writer import Writer
 from autodiff.kernels.description import (
     Access,
     Branch,
@@ -52,9 +54,15 @@ def emit_kernel(
         else "i64"
         for item in writer.parameters
     )
+    text = "\n".join([header, *writer.lines, ""])
+    return Source(text, types, _warps(kernel)), list(writer.parameters)
+
+
+def _warps(kernel: Kernel) -> int:
+    """A thread for each point of the largest block, within limits."""
     block = max((math.prod(t.blocks.values()) for t in kernel.tilings.values()), default=1)
-    warps = 8 if block > BLOCK else min(max(block // WARP, 1), 4)
-    return Source("\n".join([header, *writer.lines, ""]), types, warps), list(writer.parameters)
+    most = 2 * MOST_WARPS if block > BLOCK else MOST_WARPS
+    return min(max(block // WARP, 1), most)
 
 
 class _Emitter:
@@ -66,22 +74,31 @@ class _Emitter:
         self.unordered = Footprint(set(), set())  # Since the last barrier.
 
     def emit(self) -> None:
-        writer, size = self.writer, Evaluator(self.writer).size
+        self.bind_grid()
+        self.bind_private_copies()
+        for index, buffer in self.kernel.indices.items():
+            self.writer.bound[index] = Evaluator(self.writer).value(load(Access(buffer, 0)))
+            self.unordered.reads.add(buffer)
+        self.statements(self.kernel.body)
+
+    def bind_grid(self) -> None:
+        """The launch's grid has one dimension, in which the last axis runs fastest."""
+        writer, size, grid = self.writer, Evaluator(self.writer).size, self.kernel.grid
         writer.line("program = tl.program_id(0).to(tl.int64)")
         rest = "program"
-        for axis in self.kernel.grid[:0:-1]:
+        for axis in reversed(grid[1:]):
             writer.bound[axis] = writer.assign(f"{rest} % {size(axis.extent)}")
             rest = writer.assign(f"{rest} // {size(axis.extent)}")
-        writer.bound.update(dict.fromkeys(self.kernel.grid[:1], rest))
-        for index, buffer in self.kernel.indices.items():
-            writer.bound[index] = Evaluator(writer).value(load(Access(buffer, 0)))
-            self.unordered.reads.add(buffer)
+        if grid:
+            writer.bound[grid[0]] = rest
+
+    def bind_private_copies(self) -> None:
+        writer, size = self.writer, Evaluator(self.writer).size
         for statement in walk(self.kernel.body):
             for buffer, _ in own_writes(statement):
                 if buffer in self.kernel.private and buffer not in writer.bound:
                     own = f"{writer.name_of(buffer)} + program * {size(buffer.length)}"
                     writer.bound[buffer] = writer.assign(own)
-        self.statements(self.kernel.body)
 
     def barrier(self) -> None:
         if self.unordered.reads or self.unordered.writes:

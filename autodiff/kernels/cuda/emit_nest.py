@@ -1,4 +1,4 @@
-"""A nest or a product as Triton code, for one program's share of it."""
+"""A nest as Triton code, for one program's share of it."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import torch
 
 from autodiff.ir.sizes import product
 from autodiff.kernels.cuda import arithmetic
-from autodiff.kernels.cuda.source import Evaluator, Writer
+from autodiff.kernels.cuda.evaluator import Evaluator
 from autodiff.kernels.cuda.tiling import Tiling, folded_axes
-from autodiff.kernels.description import Axis, Buffer, Nest, Product, Store, loads_in
+from autodiff.kernels.cuda.writer import Writer
+from autodiff.kernels.description import Axis, Buffer, Nest, Store, loads_in
 
 _LONG_SUM = 128  # Terms in a row for one lane, above which float32 is summed in float64.
 
@@ -23,14 +24,14 @@ def emit_nest(writer: Writer, nest: Nest, tiling: Tiling, written_once: Collecti
         looped = tuple(filter(tiling.loops_over, folded_axes(nest, store)))
         passes.setdefault(looped, []).append(store)
     immediate = passes.pop((), [])
-    *earlier, (inner, sums) = list(passes.items()) or [((), [])]
-    for looped, stores in earlier:
+    last_loops, last_sums = passes.popitem() if passes else ((), [])
+    for looped, stores in passes.items():
         _Pass(writer, Nest(nest.axes, stores), tiling, written_once).emit(looped, stores, [])
     # The other stores go last, since they may overwrite what the reductions read.
-    last = _Pass(writer, Nest(nest.axes, sums + immediate, nest.checks), tiling, written_once)
-    if earlier and _overwrites_input(nest):
+    last = _Pass(writer, Nest(nest.axes, last_sums + immediate, nest.checks), tiling, written_once)
+    if passes and _overwrites_input(nest):
         writer.barrier()
-    last.emit(inner, sums, immediate)
+    last.emit(last_loops, last_sums, immediate)
 
 
 def _overwrites_input(nest: Nest) -> bool:
@@ -76,6 +77,7 @@ class _Pass(Evaluator):
                 self.place(axis, *self.open(axis, self.tiling, loops), self.shape([axis]))
 
     def finish_block(self, stores: list[Store]) -> None:
+        """The checks, and the stores that are complete within one block."""
         for holds, message in self.nest.checks:
             condition, mask = self.value(holds), self.mask(self.nest.axes)
             condition = f"tl.where({mask}, {condition}, True)" if mask else condition
@@ -95,6 +97,7 @@ class _Pass(Evaluator):
         return [self.tiling.blocks[axis] if axis in axes else 1 for axis in self.dims]
 
     def spread(self, x: str, axes: Collection[Axis] | None = None) -> str:
+        """Broadcast along these axes, or along all."""
         shape = self.shape(self.dims if axes is None else axes)
         return f"tl.broadcast_to({x}, {shape})" if shape else x
 
@@ -107,6 +110,7 @@ class _Pass(Evaluator):
         )
 
     def term(self, store: Store, dtype: torch.dtype) -> str:
+        """What each lane contributes to a reduction."""
         value = arithmetic.cast(self.value(store.value), store.value.dtype, dtype)
         if mask := self.mask(folded_axes(self.nest, store)):
             return f"tl.where({mask}, {value}, {arithmetic.identity(store.combine or '', dtype)})"
@@ -124,41 +128,8 @@ class _Pass(Evaluator):
         kept = [axis for axis in self.nest.axes if axis not in folded]
         address = self.spread(self.address(store.target), kept)
         value = arithmetic.to_stored(arithmetic.cast(value, dtype, buffer.dtype), buffer.dtype)
-        mask = _store_mask(self.mask(kept), buffer in self.written_once)
+        mask = self.store_mask(kept, buffer in self.written_once)
         if store.accumulates:
             self.writer.line(f'tl.atomic_add({address}, {value}, mask={mask}, sem="relaxed")')
         else:
             self.writer.line(f"tl.store({address}, {value}, mask={mask})")
-
-
-def _store_mask(mask: str | None, first_program_only: bool) -> str | None:
-    return " & ".join(filter(None, [mask, "(program == 0)" * first_program_only])) or None
-
-
-def emit_product(
-    writer: Writer, item: Product, tiling: Tiling, written_once: Collection[Buffer]
-) -> None:
-    at = Evaluator(writer)
-    rows, columns, depth = (tiling.blocks[axis] for axis in (item.row, item.column, item.inner))
-    with ExitStack() as outer_loops:
-        for axis, shape in ((item.batch, []), (item.row, [rows, 1]), (item.column, [1, columns])):
-            at.place(axis, *at.open(axis, tiling, outer_loops), shape)
-        address = writer.assign(at.address(item.result))
-        total = writer.assign(f"tl.full([{rows}, {columns}], 0, tl.float32)")
-        with ExitStack() as inner_loop:
-            bounds = at.open(item.inner, tiling, inner_loop)
-            factors = []
-            for access, along, shape in (
-                (item.left, [1, depth], [rows, depth]),
-                (item.right, [depth, 1], [depth, columns]),
-            ):
-                at.place(item.inner, *bounds, along)
-                factor = at.load(access)
-                if mask := at.mask([item.inner]):  # An expanded operand's load has no such mask.
-                    factor = f"tl.where({mask}, {factor}, 0)"
-                factors.append(writer.assign(f"tl.broadcast_to({factor}, {shape})"))
-            writer.line(f'{total} = tl.dot({", ".join(factors)}, {total}, input_precision="ieee")')
-        buffer = item.result.buffer
-        value = arithmetic.to_stored(total, buffer.dtype)
-        mask = _store_mask(at.mask([item.row, item.column]), buffer in written_once)
-        writer.line(f"tl.store({address}, {value}, mask={mask})")

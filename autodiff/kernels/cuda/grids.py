@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from attrs import evolve
 
@@ -27,6 +28,14 @@ from autodiff.kernels.rows import RowSplit, row_axes
 _MINOR = 8  # A statement this many times smaller than another has no say in their tiles.
 
 
+class Covering(NamedTuple):
+    """A kernel, how many statements it covers, and the nests that finish its reductions."""
+
+    kernel: Kernel
+    statements: int
+    finishers: list[Nest]
+
+
 def cost(statements: Sequence[Statement]) -> int:
     """In points of a nest, for one step of each loop."""
     return sum(
@@ -43,26 +52,26 @@ def is_small(statement: Statement) -> bool:
     return cost([statement]) <= tuning.POINTS_PER_LAUNCH
 
 
-def first_kernel(statements: list[Statement]) -> tuple[Kernel, list[Nest], int]:
-    """A kernel, the nests that finish its reductions, and how many statements it covers."""
+def first_kernel(statements: list[Statement]) -> Covering:
+    """For as many of the first statements as can share a launch."""
     first = statements[0]
     if isinstance(first, Product):
         spans = {first.batch: 1, first.row: tuning.DOT_ROWS, first.column: tuning.DOT_COLUMNS}
         shares = {axis: parts_of(axis.extent, span) for axis, span in spans.items()}
         kernel = Kernel([share.part for share in shares.values()])
         kernel.body = [_tiled(first, shares, kernel, [])]
-        return kernel, [], 1
+        return Covering(kernel, 1, [])
     small = len(list(itertools.takewhile(is_small, statements)))
     splits = [_longest_split(statements, axis) for axis in row_axes(first)]
     split = max(splits, key=lambda split: len(split.axes), default=None)
     if split is not None and len(split.axes) > max(small, 1):
-        return *row_kernel(statements[: len(split.axes)], split), len(split.axes)
+        return row_kernel(statements[: len(split.axes)], split)
     if small > 1 or not isinstance(first, Nest):
-        return *row_kernel(statements[:small], None), small
+        return row_kernel(statements[:small], None)
     tiling = tilings.spread_nest(first)
     nest, finishers = tilings.split_off_totals(first, tiling)
     grid = [share.part for share in tiling.shares.values()]
-    return Kernel(grid, [nest], {nest: tiling}), finishers, 1
+    return Covering(Kernel(grid, [nest], {nest: tiling}), 1, finishers)
 
 
 def _longest_split(statements: list[Statement], first_axis: Axis) -> RowSplit:
@@ -86,6 +95,7 @@ def _split_leaves(split: RowSplit) -> dict[Nest | Product, Axis]:
 
 
 def _has_enough_tiles(split: RowSplit) -> bool:
+    """Whether its programs fill the device, or each has little to do."""
     if split.totals and estimate(split.rows) < 2:
         return False  # Its sums would be left to a nest no smaller than itself.
     programs = estimate(split.rows) // _tile_rows(split, in_loop=False)
@@ -104,15 +114,13 @@ def _tile_rows(split: RowSplit, in_loop: bool) -> int:
     for leaf, axis in leaves.items():
         if points(leaf) * _MINOR >= most:
             if estimate(axis.extent) == rows and tilings.least_stride(leaf, axis) == 1:
-                tile = max(
-                    tile, tuning.ADJACENT
-                )  # Rows that are adjacent in memory are read together.
+                tile = max(tile, tuning.ADJACENT)  # The rows are adjacent in memory.
             if isinstance(leaf, Product) and rows >= tuning.DOT_SIDE * tuning.DOT_PROGRAMS:
                 tile = max(tile, tuning.DOT_SIDE)
     return power_of_two(min(tile, rows))
 
 
-def row_kernel(statements: list[Statement], split: RowSplit | None) -> tuple[Kernel, list[Nest]]:
+def row_kernel(statements: list[Statement], split: RowSplit | None) -> Covering:
     """A program for each tile of rows; with no split, one program for everything."""
     in_loop = isinstance(statements[0], Repeat)
     share = split and parts_of(split.rows, _tile_rows(split, in_loop))
@@ -126,13 +134,14 @@ def row_kernel(statements: list[Statement], split: RowSplit | None) -> tuple[Ker
                 return evolve(statement, then=first, otherwise=second)
             return evolve(statement, prologue=first, body=second)
         assert isinstance(statement, (Nest, Product)), "only the CPU binds sizes"
+        assert isinstance(statement, (Nest, Product)), "only the CPU binds sizes"
         shares = {}
         if split and share and (axis := split.axes[statement]):
             shares[axis] = Share(share.part, share.span * (axis.extent // split.rows))
         return _tiled(statement, shares, kernel, finishers)
 
     kernel.body = list(map(tile, statements))
-    return kernel, finishers
+    return Covering(kernel, len(statements), finishers)
 
 
 def _tiled(

@@ -10,6 +10,7 @@ from attrs import evolve
 
 from autodiff.ir.sizes import (
     Size,
+    Symbol,
     product,
     proves_nonnegative,
     split_linear,
@@ -104,6 +105,6 @@ def at_fixed_places(item: Product, device_indices: Collection[Axis]) -> list[Sta
 
 
 def _copy(axes: Sequence[Axis], source: Access, target: Access) -> Nest:
-    single = {axis: 0 for axis in axes if axis.extent == 1}
+    single: dict[Symbol, Size] = {axis: 0 for axis in axes if axis.extent == 1}
     source, target = (Access(x.buffer, substitute(x.offset, single)) for x in (source, target))
     return Nest(tuple(axis for axis in axes if axis not in single), [Store(target, load(source))])

@@ -78,7 +78,7 @@ class _Scheduler:
                     continue
                 steps.append(first)
             else:
-                kernel, finishers, taken = first_kernel(pending[:_MOST_STATEMENTS])
+                kernel, taken, finishers = first_kernel(pending[:_MOST_STATEMENTS])
                 steps.append(self.placed(kernel, guard))
                 for finisher in finishers:
                     pending.insert(_first_dependant(finisher, pending, taken), finisher)
@@ -87,7 +87,7 @@ class _Scheduler:
 
     def placed(self, kernel: Kernel, guard: Scalar | None) -> Kernel:
         """The kernel as it runs inside the branches and the stepped loops round it."""
-        body = kernel.body if guard is None else [Branch(guard, kernel.body, [])]
+        body: list[Statement] = kernel.body if guard is None else [Branch(guard, kernel.body, [])]
         return evolve(kernel, body=body, indices=dict(self.indices))
 
     def branch(self, branch: Branch, guard: Scalar | None) -> list[Step]:
@@ -151,7 +151,7 @@ class _Scheduler:
 
     def persistent_kernel(self, loop: Repeat) -> Kernel:
         split = self.best_split(loop)
-        kernel, _ = row_kernel([loop], split)
+        kernel = row_kernel([loop], split).kernel
         if split is not None:
             kernel.private = split.repeated & Footprint.of(loop).reads
             kernel.written_once = split.repeated - kernel.private

@@ -62,12 +62,12 @@ def power_of_two(count: int) -> int:
 
 def block_for(count: int) -> int:
     """Smaller blocks for fewer points, down to a point for each thread."""
-    return min(
-        max(power_of_two(count // tuning.ENOUGH_PROGRAMS), 4 * tuning.ADJACENT), tuning.BLOCK
-    )
+    threads = tuning.MOST_WARPS * tuning.WARP
+    return min(max(power_of_two(count // tuning.ENOUGH_PROGRAMS), threads), tuning.BLOCK)
 
 
 def parts_of(extent: Size, span: int) -> Share:
+    """A new axis of the grid, with a program for each `span` indices."""
     return Share(Axis("part", (extent + span - 1) // span), span)
 
 
@@ -112,7 +112,8 @@ def tile_nest(nest: Nest, shares: dict[Axis, Share], budget: int) -> Tiling:
     strides = {axis: least_stride(nest, axis) for axis in nest.axes}
     nearest = sorted(reversed(nest.axes), key=strides.__getitem__)
     tiling = Tiling(dict.fromkeys(reversed(nearest), 1), shares)
-    budget //= 4 if instructions(nest) > tuning.LONG_BODY else 1
+    if instructions(nest) > tuning.LONG_BODY:
+        budget //= 4
 
     def widen(axis: Axis, most: int) -> None:
         others = math.prod(tiling.blocks.values()) // tiling.blocks[axis]
@@ -132,18 +133,20 @@ def spread_nest(nest: Nest) -> Tiling:
     """A grid for a nest that has a kernel to itself."""
     folded = {axis for store in nest.stores for axis in folded_axes(nest, store)}
     tiling = tile_nest(nest, {}, tuning.BLOCK if folded else block_for(points(nest)))
-    counts = {axis: -(-estimate(axis.extent) // block) for axis, block in tiling.blocks.items()}
+    counts = {
+        axis: math.ceil(estimate(axis.extent) / block) for axis, block in tiling.blocks.items()
+    }
     programs = math.prod(count for axis, count in counts.items() if axis not in folded)
-    in_a_row = math.prod(counts[axis] for axis in folded)
+    is_long = math.prod(counts[axis] for axis in folded) > tuning.SHORT_LOOP
     for axis, block in tiling.blocks.items():
         if axis not in folded and tiling.loops_over(axis):
             tiling.shares[axis] = parts_of(axis.extent, block)
-        elif (
-            counts[axis] > 1 and programs < tuning.ENOUGH_PROGRAMS and in_a_row > tuning.SHORT_LOOP
-        ):
-            each = max(-(-counts[axis] * programs // tuning.MOST_PROGRAMS), 1 if block > 1 else 2)
-            tiling.shares[axis] = parts_of(axis.extent, block * each)
-            programs *= -(-counts[axis] // each)
+        elif is_long and counts[axis] > 1 and programs < tuning.ENOUGH_PROGRAMS:
+            # Programs share the reduction. Each takes two terms or more, or none would be saved.
+            least = 1 if block > 1 else 2
+            blocks_each = max(math.ceil(counts[axis] * programs / tuning.MOST_PROGRAMS), least)
+            tiling.shares[axis] = parts_of(axis.extent, block * blocks_each)
+            programs *= math.ceil(counts[axis] / blocks_each)
     return tiling
 
 
@@ -177,6 +180,7 @@ def tile_product(item: Product, shares: dict[Axis, Share]) -> Tiling | None:
 
 
 def product_as_nest(item: Product) -> Nest:
+    """A broadcast and a sum, for shares that `tl.dot` cannot take."""
     dtype = folding_dtype(item.result.buffer.dtype)
     term = scalar("mul", dtype, cast(load(item.left), dtype), cast(load(item.right), dtype))
     return Nest(axes_of(item), [Store(item.result, term, "add")])

@@ -6,6 +6,7 @@ DOT_SIDE = 16  # The least that `tl.dot` takes.
 
 ADJACENT = WARP  # Elements that are best read together.
 BLOCK = 1024  # Points that a program holds at once.
+MOST_WARPS = 4  # For a block. Twice as many take a larger one.
 PRODUCT_BLOCKS = 4  # Held at once by a product in a loop, where few programs wait on many loads.
 DOT_ROWS, DOT_COLUMNS, DOT_DEPTH = 32, 64, 32  # The largest blocks for `tl.dot`.
 LONG_BODY = 400  # Instructions, above which a whole block would spill registers.

@@ -10,7 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import autodiff
 from autodiff.ir.types import CPU
-from autodiff.runtime import cuda, cuda_driver, cuda_plan, executable
+from autodiff.runtime import executable
+from autodiff.runtime.cuda import driver
+from autodiff.runtime.cuda.function import TritonFunction
+from autodiff.runtime.cuda.plan import Plan
 from autodiff.runtime.function import CompiledGraph
 
 GPU = torch.device("cuda", 0)
@@ -27,16 +30,16 @@ class Capture:
         self.stream = 0  # None while the caller is capturing.
         self.launches = self.captures = self.replays = 0
         self._captured = None
-        monkeypatch.setattr(cuda_driver, "record", self._record)
-        monkeypatch.setattr(cuda_driver, "recording_context", self._context)
+        monkeypatch.setattr(driver, "record", self._record)
+        monkeypatch.setattr(driver, "recording_context", self._context)
         for name in ("_kernel", "_product"):
-            monkeypatch.setattr(cuda_plan.Plan, name, self._capturable(name))
+            monkeypatch.setattr(Plan, name, self._capturable(name))
 
     def _context(self, device):
         return None if self.stream is None else (self.stream,)
 
     def _capturable(self, name):
-        make = getattr(cuda_plan.Plan, name)
+        make = getattr(Plan, name)
 
         def action(plan, step):
             inner = make(plan, step)
@@ -93,7 +96,7 @@ class PretendGpu(TorchDispatchMode):
         super().__init__()
         self.reads = 0
         self._storages = weakref.WeakSet()
-        launcher, own = cuda_driver.launcher, executable._own
+        launcher, own = driver.launcher, executable._own
 
         def simulated(source, aligned, programs, device):
             assert device == GPU
@@ -110,10 +113,10 @@ class PretendGpu(TorchDispatchMode):
         monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: GPU.index)
         monkeypatch.setattr(torch.Tensor, "cpu", lambda x: aten._to_copy(x, device=CPU))
-        monkeypatch.setattr(cuda_driver, "launcher", simulated)
-        monkeypatch.setattr(cuda_driver, "current_stream", lambda device: None)
+        monkeypatch.setattr(driver, "launcher", simulated)
+        monkeypatch.setattr(driver, "current_stream", lambda device: None)
         monkeypatch.setattr(executable, "_own", own_on_same_device)
-        monkeypatch.setattr(cuda.TritonFunction, "_is_readable", is_readable)
+        monkeypatch.setattr(TritonFunction, "_is_readable", is_readable)
 
     def holds(self, tensor):
         return tensor.untyped_storage() in self._storages

@@ -2,15 +2,18 @@
 
 import contextlib
 import copy
+import gc
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
 import autodiff
-from autodiff.runtime import cuda_driver
+from autodiff.runtime.cuda import driver
+from tests.kernels.cuda import steered
 from tests.kernels.cuda.test_programs import (
     gated_sequence,
     halving,
@@ -36,8 +39,8 @@ def loop_inputs(width, device="cuda", dtype=torch.float64):
 
 
 @contextlib.contextmanager
-def no_synchronisation():
-    torch.cuda.set_sync_debug_mode("error")
+def watching_for_waits(mode):
+    torch.cuda.set_sync_debug_mode(mode)
     try:
         yield
     finally:
@@ -58,12 +61,52 @@ def test_loops_are_right_in_every_call(width, dtype):
 
 
 def test_a_loop_with_large_weights_is_recorded_once(monkeypatch):
-    recorded, record = [], cuda_driver.record
-    monkeypatch.setattr(cuda_driver, "record", lambda *a: recorded.append(1) or record(*a))
+    recorded, record = [], driver.record
+    monkeypatch.setattr(driver, "record", lambda *a: recorded.append(1) or record(*a))
     compiled = autodiff.jit(gated_sequence, strict=True)
     for _ in range(4):
         step(compiled, loop_inputs(WIDTHS["replayed"]))
     assert len(recorded) == 2  # Forward and backward.
+
+
+@both_kinds_of_loop
+@pytest.mark.parametrize("loop", steered.OF_VARYING_LENGTH + steered.OF_FIXED_LENGTH)
+def test_steered_loops_are_right_in_every_call(loop, width):
+    compiled = None
+    for steps in (8, 8, 8, 13, 6, 13):
+        args = steered.leaves(steps, "cuda", rows=16, width=width)
+        compiled = assert_like_eager(loop, args, compiled=compiled)
+
+
+def test_a_persistent_while_loop_does_not_wait_in_each_step():
+    compiled = autodiff.jit(steered.until_it_fades, strict=True)
+    args = [x.detach() for x in steered.leaves(20, "cuda")]
+    compiled(*args)
+    with warnings.catch_warnings(record=True) as caught, watching_for_waits("warn"):
+        warnings.simplefilter("always")
+        compiled(*args)
+    waits = [each for each in caught if "called a synchronizing" in str(each.message)]
+    assert len(waits) == 2  # For the first condition, and for the count.
+
+
+@both_kinds_of_loop
+def test_a_while_loop_on_python_numbers_never_synchronises(width):
+    compiled = autodiff.jit(steered.steered_by_python, strict=True)
+    args = steered.leaves(8, "cuda", rows=16, width=width)
+    with watching_for_waits("error"):
+        for _ in range(3):
+            step(lambda *args: compiled(*args)[0], args)
+
+
+def test_a_graph_outlives_another_that_shared_its_cublas_workspace():
+    args = loop_inputs(WIDTHS["replayed"], dtype=torch.float32)
+    kept, dropped = (autodiff.jit(lambda *args: gated_sequence(*args)) for _ in range(2))
+    for compiled in (kept, kept, dropped, dropped):
+        first = step(compiled, args)
+    del compiled, dropped
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert_same(step(kept, args), first)
 
 
 def test_a_persistent_loop_gives_the_same_bits_in_every_run():
@@ -77,7 +120,7 @@ def test_a_persistent_loop_gives_the_same_bits_in_every_run():
 @both_kinds_of_loop
 def test_loops_never_synchronise(width):
     compiled, args = autodiff.jit(gated_sequence, strict=True), loop_inputs(width)
-    with no_synchronisation():
+    with watching_for_waits("error"):
         for _ in range(3):
             step(compiled, args)
 
@@ -88,7 +131,7 @@ def test_checks_scalars_and_random_numbers_never_synchronise():
 
     labels = torch.randint(12, (5,), device="cuda")
     args = *leaves("cuda", (5, 12), (12,), (12,)), labels, torch.tensor(0.5)
-    with no_synchronisation():
+    with watching_for_waits("error"):
         step(autodiff.jit(noisy_loss, strict=True), args)
         autodiff.jit(halving, strict=True)(args[0].detach(), 6)
 

@@ -8,7 +8,7 @@ from autodiff.ir.errors import RunError
 from autodiff.ir.ops.control import branch, counted_loop
 from autodiff.ir.terms import matrix_transpose
 from autodiff.kernels.cuda import tuning
-from autodiff.runtime import cuda_driver
+from autodiff.runtime.cuda import driver
 from autodiff.runtime.executable import Executable
 from tests.kernels.cuda.graphs import RandomGraphOn, recurrence, recurrence_inputs, seeds_up_to
 from tests.kernels.graphs import assert_like_interpreter, best_paths, build
@@ -110,8 +110,8 @@ def test_a_loop_whose_rows_are_apart_is_one_persistent_kernel(watch):
 def test_many_rows_are_multiplied_by_dot_in_ieee_float32(device, monkeypatch):
     monkeypatch.setattr(tuning, "DOT_PROGRAMS", 2)
     inputs = recurrence_inputs(steps=3, rows=37, width=40, device=device)
-    sources, launcher = [], cuda_driver.launcher
-    monkeypatch.setattr(cuda_driver, "launcher", lambda s, *a: sources.append(s) or launcher(s, *a))
+    sources, launcher = [], driver.launcher
+    monkeypatch.setattr(driver, "launcher", lambda s, *a: sources.append(s) or launcher(s, *a))
     assert_like_interpreter(build(recurrence, *inputs), *inputs)
     assert any('input_precision="ieee"' in source.text for source in sources)
 
@@ -172,7 +172,7 @@ def test_a_failure_falls_back_with_one_warning(stage, device, monkeypatch):
     def fail(*args, **kwargs):
         raise RuntimeError("out of resources")
 
-    monkeypatch.setattr(cuda_driver, "launcher", fail if stage == "compile" else lambda *_: fail)
+    monkeypatch.setattr(driver, "launcher", fail if stage == "compile" else lambda *_: fail)
     x = torch.randn(4, 9, device=device)
     run = Executable(build(softmax, x)).run
     monkeypatch.delenv("AUTODIFF_VERIFY")
@@ -194,8 +194,8 @@ def test_the_watch_catches_broken_kernels(line, replacement, fault, watch, monke
     def broken(source, *rest):
         return launcher(source._replace(text=source.text.replace(line, replacement)), *rest)
 
-    launcher = cuda_driver.launcher
-    monkeypatch.setattr(cuda_driver, "launcher", broken)
+    launcher = driver.launcher
+    monkeypatch.setattr(driver, "launcher", broken)
     x = torch.randn(40, 300)
     with pytest.raises(Exception, match=fault):
         Executable(build(softmax, x)).run(x)

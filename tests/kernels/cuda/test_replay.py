@@ -7,8 +7,8 @@ import torch
 
 from autodiff.ir.ops.control import counted_loop
 from autodiff.kernels.cuda import tuning
-from autodiff.runtime import cuda_graphs
-from autodiff.runtime.cuda_plan import Plan
+from autodiff.runtime.cuda import replayer
+from autodiff.runtime.cuda.plan import Plan
 from autodiff.runtime.executable import Executable
 from autodiff.runtime.interpreter import Interpreter
 from tests.kernels.cuda.graphs import recurrence, recurrence_inputs
@@ -81,8 +81,8 @@ def test_a_recording_made_in_inference_mode_serves_outside_it(capture):
 
 def test_recordings_share_a_budget_and_give_it_back(capture, monkeypatch):
     gc.collect()
-    kept = cuda_graphs.kept_bytes()
-    monkeypatch.setattr(cuda_graphs, "MOST_BYTES", kept + 6000)
+    kept = replayer.kept_bytes()
+    monkeypatch.setattr(replayer, "MOST_BYTES", kept + 6000)
     first, second = make_checked_call(), make_checked_call()
     for call in (first, first, second, second):
         call(*fresh_inputs())

@@ -82,6 +82,11 @@ def test_a_fixed_number_of_large_steps_is_one_graph(loop, checked_step, pretend_
     assert (last.launches, last.replays) == (0, 2)
 
 
+def test_a_persistent_while_loop_waits_for_its_first_condition_and_its_count(checked_step):
+    args = [x.detach() for x in steered.leaves(6)]
+    assert checked_step(steered.until_it_fades, args).reads == 2
+
+
 def test_rows_that_do_not_interact_get_a_program_each(checked_step, watch):
     args = [x.detach() for x in steered.leaves(3, rows=5, width=70)]
     assert checked_step(steered.scaled_by_each_step, args).reads == 1

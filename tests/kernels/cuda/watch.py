@@ -10,9 +10,9 @@ import numpy as np
 from triton.runtime.interpreter import interpreter_builder
 
 from autodiff.kernels.description import Buffer
-from autodiff.runtime import cuda_driver
-from autodiff.runtime.cuda_graphs import memory_of
-from autodiff.runtime.cuda_plan import Plan
+from autodiff.runtime.cuda import driver
+from autodiff.runtime.cuda.plan import Plan
+from autodiff.runtime.cuda.replayer import memory_of
 
 CONFLICTS = {"load": ("store", "add"), "store": ("load", "store", "add"), "add": ("load", "store")}
 
@@ -34,7 +34,7 @@ class Watch:
         self.wrap(monkeypatch, "create_masked_store", lambda p, _, mask, *__: ("store", p, mask))
         self.wrap(monkeypatch, "create_atomic_rmw", lambda _, p, __, mask, *___: ("add", p, mask))
         monkeypatch.setattr(interpreter_builder, "create_barrier", self.barrier)
-        launcher, action, allocate = cuda_driver.launcher, Plan._kernel, Plan.allocate
+        launcher, action, allocate = driver.launcher, Plan._kernel, Plan.allocate
 
         def counted(source, aligned, programs, device):
             launch = launcher(source, aligned, programs, device)
@@ -64,7 +64,7 @@ class Watch:
                 ctypes.memset(tensor.data_ptr(), 255, tensor.nbytes)
             return call
 
-        monkeypatch.setattr(cuda_driver, "launcher", counted)
+        monkeypatch.setattr(driver, "launcher", counted)
         monkeypatch.setattr(Plan, "_kernel", watched)
         monkeypatch.setattr(Plan, "allocate", poisoned)
 

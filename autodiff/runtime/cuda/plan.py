@@ -17,8 +17,8 @@ from autodiff.kernels.cuda.steps import Kernel, Step, SteppedLoop, UnrolledLoop
 from autodiff.kernels.cuda.tuning import ALIGNMENT
 from autodiff.kernels.description import Access, Axis, Buffer, Product
 from autodiff.kernels.lives import lay_out
-from autodiff.runtime import cuda_driver
-from autodiff.runtime.cuda_variant import Variant
+from autodiff.runtime.cuda import driver
+from autodiff.runtime.cuda.variant import Variant
 from autodiff.runtime.layouts import Layout
 
 STEPS_BEFORE_RECORDING = 3  # A shorter loop would not repay the capture.
@@ -89,8 +89,8 @@ class Plan:
             start = arena.data_ptr()
             words += [start + offset for offset in self._offsets]
             tensors.append(arena)
-        call = Call(words + self._sizes, tensors, outputs, cuda_driver.current_stream(device))
-        if self._variant.is_stepped and (context := cuda_driver.recording_context(device)):
+        call = Call(words + self._sizes, tensors, outputs, driver.current_stream(device))
+        if self._variant.is_stepped and (context := driver.recording_context(device)):
             call.key = context, *words
         return call
 
@@ -129,17 +129,16 @@ class Plan:
             else self._symbols.get(item, 1) % ALIGNMENT == 0
             for item in parameters
         )
-        launch = cuda_driver.launcher(source, aligned, self._size(kernel.programs), self._device)
+        launch = driver.launcher(source, aligned, self._size(kernel.programs), self._device)
         return lambda call: launch(*[call.words[slot] for slot in slots], stream=call.stream)
 
     def _product(self, item: Product) -> Action:
         batch = [] if item.batch.extent == 1 else [item.batch]
-        unbatched = {item.batch: 0}
 
         def operand(access: Access, *axes: Axis) -> Callable[[Call], torch.Tensor]:
             strides, offset = strides_along(access, [*batch, *axes])
             sizes = [axis.extent for axis in (*batch, *axes)]
-            return self._view(access.buffer, sizes, strides, substitute(offset, unbatched))
+            return self._view(access.buffer, sizes, strides, substitute(offset, {item.batch: 0}))
 
         left = operand(item.left, item.row, item.inner)
         right = operand(item.right, item.inner, item.column)
@@ -196,7 +195,7 @@ class ReplayedStep:
 
     def __init__(self, launch: Action, device: torch.device) -> None:
         self._launch, self._device = launch, device
-        self._replays: dict[Hashable, cuda_driver.Replay] = {}
+        self._replays: dict[Hashable, driver.Replay] = {}
 
     def __call__(self, call: Call) -> None:
         if replay := self._replays.get(call.key):
@@ -210,8 +209,8 @@ class ReplayedStep:
             self._replays = dict([*newest, (call.key, replay)])
 
 
-def record(launch: Action, call: Call, device: torch.device) -> cuda_driver.Replay:
-    return cuda_driver.record(lambda stream: launch(evolve(call, stream=stream)), device)
+def record(launch: Action, call: Call, device: torch.device) -> driver.Replay:
+    return driver.record(lambda stream: launch(evolve(call, stream=stream)), device)
 
 
 def _in_turn(actions: Sequence[Action]) -> Action:

@@ -1,17 +1,17 @@
-"""A kernel's source as it is written: lines, parameters, and values at the current block."""
+"""Scalars, sizes and addresses as Triton expressions, at the current block of points."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 
 from autodiff.ir.sizes import Atom, Size, Symbol, proves_nonnegative, terms_of
 from autodiff.kernels.cuda import arithmetic
 from autodiff.kernels.cuda.tiling import Tiling
+from autodiff.kernels.cuda.writer import Writer
 from autodiff.kernels.description import (
     Access,
     Axis,
-    Buffer,
     Computed,
     Scalar,
     common_factor,
@@ -20,52 +20,8 @@ from autodiff.kernels.description import (
 )
 
 
-class Writer:
-    """Every name is assigned once: Triton takes a name assigned in a loop to be carried by it."""
-
-    def __init__(self, by_value: Collection[Buffer]) -> None:
-        self.by_value = by_value
-        self.lines: list[str] = []
-        self.parameters: dict[Buffer | Symbol, str] = {}
-        self.bound: dict[Buffer | Symbol, str] = {}  # By the kernel itself, not by its caller.
-        self._depth = 1
-        self._names = 0
-
-    def line(self, text: str) -> None:
-        self.lines.append("    " * self._depth + text)
-
-    def fresh(self) -> str:
-        self._names += 1
-        return f"v{self._names}"
-
-    def assign(self, expression: str) -> str:
-        name = self.fresh()
-        self.line(f"{name} = {expression}")
-        return name
-
-    @contextmanager
-    def suite(self, header: str) -> Iterator[None]:
-        self.line(f"{header}:")
-        self._depth += 1
-        before = len(self.lines)
-        yield
-        if len(self.lines) == before:
-            self.line("pass")
-        self._depth -= 1
-
-    def barrier(self) -> None:
-        """Orders the memory accesses of a program's threads."""
-        self.line("tl.debug_barrier()")
-
-    def name_of(self, item: Buffer | Symbol) -> str:
-        if item in self.bound:
-            return self.bound[item]
-        prefix = "p" if isinstance(item, Buffer) and item not in self.by_value else "n"
-        return self.parameters.setdefault(item, f"{prefix}{len(self.parameters)}")
-
-
 class Evaluator:
-    """Scalars and sizes over a block. Indices are 64-bit; idle lanes never touch memory."""
+    """Indices are 64-bit; idle lanes never touch memory."""
 
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
@@ -100,6 +56,10 @@ class Evaluator:
 
     def mask(self, symbols: Collection[Symbol]) -> str | None:
         return " & ".join(mask for axis, mask in self.masks.items() if axis in symbols) or None
+
+    def store_mask(self, symbols: Collection[Symbol], first_program_only: bool) -> str | None:
+        masks = [self.mask(symbols), "(program == 0)" if first_program_only else None]
+        return " & ".join(filter(None, masks)) or None
 
     def value(self, root: Scalar) -> str:
         if root not in self.values:
@@ -137,7 +97,9 @@ class Evaluator:
             terms_of(size).items(), key=lambda term: [atom.order for atom in term[0]]
         ):
             factors = [self._atom(atom) for atom in monomial]
-            terms.append(" * ".join(factors + [str(coefficient)] * (coefficient != 1)) or "1")
+            if coefficient != 1 or not factors:
+                factors.append(str(coefficient))
+            terms.append(" * ".join(factors))
         return f"({' + '.join(terms) or 0})"
 
     def _atom(self, atom: Atom) -> str:

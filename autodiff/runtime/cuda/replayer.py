@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 from autodiff.ir.sizes import Symbol
-from autodiff.runtime import cuda_driver
-from autodiff.runtime.cuda_plan import Call, Plan, as_number, record
-from autodiff.runtime.cuda_variant import Variant
+from autodiff.runtime.cuda import driver
+from autodiff.runtime.cuda.plan import Call, Plan, as_number, record
+from autodiff.runtime.cuda.variant import Variant
 from autodiff.runtime.layouts import Layout
 
 MOST_BYTES = 2 << 30  # That all recordings together keep.
@@ -25,7 +25,7 @@ MOST_BYTES = 2 << 30  # That all recordings together keep.
 
 class _Recording(NamedTuple):
     inputs: list[torch.Tensor]  # The memory of its own inputs, flat.
-    replay: cuda_driver.Replay
+    replay: driver.Replay
     call: Call
 
 
@@ -66,7 +66,7 @@ class Replayer:
         return self._bytes * len(self._recordings)
 
     def run(self, inputs: list[Any]) -> list[torch.Tensor]:
-        if context := cuda_driver.recording_context(self._device):
+        if context := driver.recording_context(self._device):
             with _lock:
                 if context in self._recordings:
                     return self._replay(self._recordings[context], inputs)

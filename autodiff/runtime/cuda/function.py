@@ -17,9 +17,9 @@ from autodiff.kernels.cuda.status import STATUS_DTYPE
 from autodiff.kernels.cuda.tuning import ALIGNMENT
 from autodiff.kernels.description import Program
 from autodiff.kernels.support import adds_at_indices, nodes_within, reads_device
-from autodiff.runtime.cuda_graphs import Replayer
-from autodiff.runtime.cuda_plan import Plan
-from autodiff.runtime.cuda_variant import Variant
+from autodiff.runtime.cuda.plan import Plan
+from autodiff.runtime.cuda.replayer import Replayer
+from autodiff.runtime.cuda.variant import Variant
 from autodiff.runtime.layouts import Layout, Order
 from autodiff.runtime.variants import MOST_PLANS, Variants
 
@@ -47,7 +47,7 @@ class TritonFunction:
         self._name, self._fallback, self._device = name, fallback, device
         self._variants = Variants(graph, orders, self._compile)
         nodes = [inner for node in graph.nodes for inner in nodes_within(node)]
-        self._is_deterministic = not any(map(adds_at_indices, nodes))
+        self._has_atomics = any(map(adds_at_indices, nodes))
         self._tensors = self._positions(lambda v: isinstance(v.type, TensorType))
         self._size_numbers = self._positions(
             lambda v: isinstance(v.type, ScalarType) and sizes_in(v.type)
@@ -62,14 +62,14 @@ class TritonFunction:
             for at, value in enumerate(graph.outputs)
             if isinstance(value.type, ScalarType) or value.device != device
         ]
-        self._calls: dict[Any, Runner | None] = {}
+        self._runners: dict[Any, Runner | None] = {}
         self._has_failed = False
 
     def _positions(self, test: Callable[[Value], Any]) -> list[int]:
         return [at for at, value in enumerate(self._variants.inputs) if test(value)]
 
     def run(self, *inputs: Any, symbols: Any = None) -> Sequence[Any]:
-        wants_order = not self._is_deterministic and torch.are_deterministic_algorithms_enabled()
+        wants_order = self._has_atomics and torch.are_deterministic_algorithms_enabled()
         if not self._has_failed and not wants_order:
             try:
                 outputs = self._run_kernels([*inputs, *self._variants.constants], symbols)
@@ -101,23 +101,24 @@ class TritonFunction:
         return self._launch(key, items, symbols)
 
     def _launch(self, key: Any, items: list[Any], symbols: Any) -> Sequence[Any] | None:
-        call = self._calls.get(key, _UNSEEN)
-        if call is _UNSEEN:
-            if len(self._calls) >= MOST_PLANS:
-                self._calls.clear()
-            call = self._calls[key] = self._prepare(items, symbols)
-        if call is None:
+        run = self._runners.get(key, _UNSEEN)
+        if run is _UNSEEN:
+            if len(self._runners) >= MOST_PLANS:
+                self._runners.clear()
+            run = self._runners[key] = self._prepare(items, symbols)
+        if run is None:
             return None
         if torch.autograd.profiler._is_profiler_enabled:
             with torch.autograd.profiler.record_function(f"autodiff::{self._name}"):
-                outputs = call(items)
+                outputs = run(items)
         else:
-            outputs = call(items)
+            outputs = run(items)
         for at, read in self._read_back:
             outputs[at] = read(outputs[at])
         return outputs
 
     def _prepare(self, items: list[Any], symbols: Any) -> Runner | None:
+        """None if the kernels cannot take such items."""
         chosen = self._variants.choose(items, symbols, self._is_readable)
         if chosen is None:
             return None
