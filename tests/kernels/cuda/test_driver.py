@@ -47,7 +47,10 @@ def test_a_capture_that_fails_is_ended_and_lends_no_pool(graphs):
     assert later.capture_begin.call_args.kwargs["pool"] is None
 
 
-def test_a_graph_serves_one_precision_of_products(graphs, monkeypatch):
-    before = driver.recording_context(GPU)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
-    assert driver.recording_context(GPU) not in (None, before)
+def test_a_graph_serves_one_precision_of_products(graphs):
+    before, settings = driver.recording_context(GPU), torch.backends.cuda.matmul
+    settings.allow_fp16_accumulation = True
+    try:
+        assert driver.recording_context(GPU) not in (None, before)
+    finally:
+        settings.allow_fp16_accumulation = False
