@@ -134,7 +134,6 @@ def row_kernel(statements: list[Statement], split: RowSplit | None) -> Covering:
                 return evolve(statement, then=first, otherwise=second)
             return evolve(statement, prologue=first, body=second)
         assert isinstance(statement, (Nest, Product)), "only the CPU binds sizes"
-        assert isinstance(statement, (Nest, Product)), "only the CPU binds sizes"
         shares = {}
         if split and share and (axis := split.axes[statement]):
             shares[axis] = Share(share.part, share.span * (axis.extent // split.rows))

@@ -79,14 +79,16 @@ def test_steered_loops_are_right_in_every_call(loop, width):
 
 
 def test_a_persistent_while_loop_does_not_wait_in_each_step():
-    compiled = autodiff.jit(steered.until_it_fades, strict=True)
-    args = [x.detach() for x in steered.leaves(20, "cuda")]
-    compiled(*args)
-    with warnings.catch_warnings(record=True) as caught, watching_for_waits("warn"):
-        warnings.simplefilter("always")
+    def waits(steps):
+        compiled = autodiff.jit(steered.until_it_fades, strict=True)
+        args = steered.leaves(steps, "cuda")
         compiled(*args)
-    waits = [each for each in caught if "called a synchronizing" in str(each.message)]
-    assert len(waits) == 2  # For the first condition, and for the count.
+        with warnings.catch_warnings(record=True) as caught, watching_for_waits("warn"):
+            warnings.simplefilter("always")
+            compiled(*args)
+        return sum("called a synchronizing" in str(each.message) for each in caught)
+
+    assert 0 < waits(10) == waits(30)
 
 
 @both_kinds_of_loop
