@@ -25,7 +25,7 @@ _NUMBERS: dict[torch.dtype, tuple[type, ...]] = {
     torch.complex128: (complex, float, int),
 }
 
-deferred.install()
+deferred.install()  # For the gradients of graphs whose types have no sizes.
 
 
 def run(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
