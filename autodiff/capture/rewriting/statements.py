@@ -119,10 +119,10 @@ class StatementRewriter(ExpressionRewriter):
         outer, done = self.at, []
         for at, node in enumerate(statements):
             self.locate(node)
-            rest = list(statements[at + 1 :])
             if not (self.outlines and may_jump([node])):
                 done += self._statement(node, node, jumps=False)
                 continue
+            rest = list(statements[at + 1 :])
             if rest and (arm := only_arm_that_goes_on(node)) is not None:
                 arm.extend(rest)  # It only runs after that arm.
                 done += self._statement(node, rest[-1], jumps=True)
