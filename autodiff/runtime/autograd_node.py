@@ -64,9 +64,9 @@ def record(f: Run, nodes: Sequence[AutogradNode], real_outputs: int, plain: Run)
     first, *others = nodes
     pick_edges, name = first.pick_edges, first.name
     feeds = [
-        (at, [other for other in node.part.outputs if other != at])
+        (_picker(node.part.feeding), _picker(node.part.outputs))
         for node in nodes
-        for at in node.part.feeding
+        if node.part.feeding
     ]
 
     def attach(*inputs: Any) -> Sequence[Any]:
@@ -87,8 +87,8 @@ def record(f: Run, nodes: Sequence[AutogradNode], real_outputs: int, plain: Run)
         if _autocast_enabled():
             return _without_autocast(run, *inputs)
         outputs = apply(*inputs)[:real_outputs]
-        for at, later in feeds:
-            refuse_as_grad_inputs(name, outputs[at], [outputs[each] for each in later])
+        for pick_feeding, pick_all in feeds:
+            refuse_as_grad_inputs(name, pick_feeding(outputs), pick_all(outputs))
         return outputs
 
     return run

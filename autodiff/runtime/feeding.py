@@ -76,25 +76,28 @@ def reference_to(output: Tensor | None) -> Reference:
 
 
 def refuse_hooks(ctx: Any, missing: tuple[bool, ...]) -> None:
+    defined = missing.count(False)
     for at, reference in ctx.feeding:
         hooks, output = ctx.hooks.get(at), reference()
-        if (hooks or output is not None) and missing.count(False) > (not missing[at]):
+        if (hooks or output is not None) and defined > (not missing[at]):
             _for_output_of(ctx.node.name).if_watched(hooks, output)
 
 
 def refuse_as_grad_inputs(
-    name: str, feeding: Tensor | None, later: Sequence[Tensor | None]
+    name: str, feeding: Iterable[Tensor | None], outputs: Iterable[Tensor | None]
 ) -> None:
-    """`autograd.grad` would stop short of the node, so hooks on later outputs look out for it."""
-    reference = reference_to(feeding)
+    """`autograd.grad` would stop short of the node, so hooks on its outputs look out for it."""
+    references = {id(x): weakref.ref(x) for x in feeding if x is not None}
 
-    def check(grad: Tensor | None) -> None:
-        if grad is not None and reference() is not None:
-            _for_output_of(name).if_asked_for([reference])
+    def check(own: int, grad: Tensor | None) -> None:
+        for key in map(id, _inputs_of_grad_calls()) if grad is not None else ():
+            if key != own and key in references:
+                _for_output_of(name).if_asked_for([references[key]])
 
-    for output in later:
+    for output in outputs:
         if output is not None and output.grad_fn is not None:
-            attach(output.grad_fn, output, check)
+            if len(references) > (id(output) in references):
+                attach(output.grad_fn, output, functools.partial(check, id(output)))
 
 
 def register_hooks(ctx: Any, output: Tensor) -> None:

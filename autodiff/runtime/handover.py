@@ -57,7 +57,7 @@ def write_taped(target: Tensor, outputs: Sequence[Any], at: int) -> Sequence[Any
     """Copy output `at` into `target`. Returns what to use for the outputs from then on."""
     new = outputs[at]
     with torch.enable_grad():
-        if not _feeds(new):
+        if new.output_nr not in _feeding_outputs(new.grad_fn):
             target.copy_(new)
             return outputs
         if target._base is None:
@@ -83,8 +83,8 @@ def list_items(outputs: Sequence[Any], *stacks: Stack) -> tuple[Sequence[Any], l
     return outputs, [items[id(stack)] for stack in stacks]
 
 
-def _feeds(output: Tensor) -> bool:
-    return any(at == output.output_nr for at, _ in getattr(output.grad_fn, "feeding", ()))
+def _feeding_outputs(node: Any) -> set[int]:
+    return {at for at, _ in getattr(node, "feeding", ())}
 
 
 def _hand_over(
@@ -98,13 +98,15 @@ def _hand_over(
         )
     ctx, aliases, items = sentinel.grad_fn, results[: len(passed)], results[len(passed) :]
     ctx.node = node.node
-    ctx.feeding = [(at, weakref.ref(aliases[at])) for at, x in enumerate(passed) if _feeds(x)]
+    feeds = _feeding_outputs(node)
+    ctx.feeding = [
+        (at, weakref.ref(aliases[at])) for at, x in enumerate(passed) if x.output_nr in feeds
+    ]
     ctx.items = [(at, weakref.ref(item)) for at, item in enumerate(items, len(passed))]
     ctx.changed = [_Changed(weakref.ref(x), x.grad_fn) for x in changed]
-    for at, _ in ctx.feeding:
-        if not any(passed[at] is stack.tensor for stack in stacks):
-            later = [x for x in results if x is not aliases[at]]
-            feeding.refuse_as_grad_inputs(node.node.name, aliases[at], later)
+    listed = {id(stack.tensor) for stack in stacks}
+    watched = [aliases[at] for at, _ in ctx.feeding if id(passed[at]) not in listed]
+    feeding.refuse_as_grad_inputs(node.node.name, watched, results)
     if items:
         # A hook on the extra output runs whenever the node is reached, even if it is not executed.
         references = [reference for _, reference in ctx.items]

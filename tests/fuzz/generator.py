@@ -53,6 +53,7 @@ WRITES = """
     x.index_add_(0, i, y) | x[m] = c | x.clamp_(min=-0.4)
 """
 WRITES_IN_LOOPS = "x[t] = y | x[t] += y | x[:, t] = y | x[t] = x[t - 1] * 0.5 + y"
+STATES = "x * 0.5 | s[0] * 1 | torch.zeros_like(x) | x.sum() | x | s[0]"
 CONDITIONS = "x.sum() > 0.1 | x.mean().item() < c | x.size(d) > 2 | m.any() | (x > 1.3).any()"
 CONDITIONS_IN_LOOPS = "t % 2 == 0 | t > 0 | t == 1 | s[t].sum() > 0"
 RANGES = """
@@ -200,7 +201,7 @@ class _Writer:
         return lines, last
 
     def update(self, name):
-        forms = ["x + y", "(x * y).tanh()", "(x @ w + y).tanh()", "0.5 * x + y", "y * 1.5"]
+        forms = ["x + y", "(x * y).tanh()", "(x @ w + y).tanh()", "0.5 * x + y", "y * 1.5", "y"]
         for form in self.chance.sample(forms, 3):
             y = self.tensor()
             for reduced in (y, f"{y}.sum(0)", f"{y}.mean()"):
@@ -214,7 +215,7 @@ class _Writer:
         names = []
         for _ in range(self.chance.randint(1, 2)):
             name = self.fresh("h")
-            form = self.chance.choice(["x * 0.5", "s[0] * 1", "torch.zeros_like(x)", "x.sum()"])
+            form = self.chance.choice(_choices(STATES))
             names += [name] if self.add([f"{name} = {self.fill(form)}"], [name]) else []
         return names
 

@@ -43,6 +43,7 @@ class Exits:
         self.writes: list[str] = []
         self.statements: list[str] = []
         self._variables: dict[View, str] = {}
+        self._twins = ""  # The variable that holds results by their births, once there is one.
         tensors = [leaf.stack if isinstance(leaf, Items) else leaf for leaf in leaves]
         views = dict.fromkeys(tracer.view_of(x) for x in tensors if isinstance(x, torch.Tensor))
         groups: dict[Storage, list[View]] = {}
@@ -161,7 +162,8 @@ class Exits:
         if storage.external is not None:
             return storage.external.source.code
         if self._owner(storage) is storage:
-            return self._as_chosen(storage, self._as_laid_out(storage, self._fresh(view)))
+            copy = self._as_laid_out(storage, self._fresh(view))
+            return self._as_twin(storage, self._as_chosen(storage, copy))
         assert storage.origin is not None
         leaf = ".requires_grad_()" * self._is_new_leaf(storage)
         return self._bind(f"{self._tensor(storage.origin)}.detach(){leaf}")
@@ -191,6 +193,14 @@ class Exits:
             f"if {label} == {number}: {variable} = {code}" for number, code in cases
         ]
         return variable
+
+    def _as_twin(self, storage: Storage, code: str) -> str:
+        """The first result with the same birth, if an arm or a step made one tensor for several."""
+        if not (birth := self._identities.birth_of(storage)):
+            return code
+        self._twins = self._twins or self._bind("{}")
+        key = self._bind(self._number(birth))
+        return self._bind(f"{self._twins}.setdefault({key}, {code}) if {key}[0] else {code}")
 
     def _original(self, original: Original) -> str:
         if original.steps is None:

@@ -6,14 +6,16 @@ The graph gives a copy. Where the caller could tell, it also says which tensor t
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 from autodiff.capture.tensors.choices import Label, choice_of
 from autodiff.capture.tensors.memory import Storage, View
 from autodiff.capture.tensors.views import Step
+from autodiff.ir import ops
 from autodiff.ir.builder import builder, facts
-from autodiff.ir.graph import Value
+from autodiff.ir.graph import Block, Value
+from autodiff.ir.ops.control import Loop
 from autodiff.ir.sizes import Expr, hint_of
 
 
@@ -34,11 +36,9 @@ class Identities:
 
     def __init__(self, results: Collection[Storage], unreached: Collection[Storage]) -> None:
         self._results = results
-        found = {
-            storage: [view for view in self._options_of(storage) if _can_be_remade(view)]
-            for storage in results
-            if _is_as_chosen(storage)
-        }
+        top = builder().graph.block
+        options = {s: self._options_of(s) for s in results if _is_as_chosen(s)}
+        found = {s: list(filter(_can_be_remade, views)) for s, views in options.items()}
         holders = Counter(storage.root for storage in results)
         for views in found.values():
             holders.update({view.storage.root for view in views})
@@ -53,11 +53,22 @@ class Identities:
         self._numbers = {view: number for number, view in enumerate(shown, 1)}
         self._label = self._following(self._numbers)
 
+        # A tensor that an arm or a step makes has no name outside, yet two results may both be it.
+        takers = Counter(view for views in options.values() for view in views)
+        shared = dict.fromkeys(v for v, count in takers.items() if count > 1 and v.block is not top)
+        self._twins = {s for s, views in options.items() if not shared.keys().isdisjoint(views)}
+        self._births = [self._following(starts) for starts in _births(list(shared))]
+
     @property
     def storages(self) -> set[Storage]:
         """The results that may be something else, and what that may be."""
         originals = {_route(view)[0] for view in self._numbers}
-        return originals | {storage for storage, views in self._views.items() if views}
+        return originals | {s for s, views in self._views.items() if views} | self._twins
+
+    def birth_of(self, storage: Storage) -> list[Value]:
+        """Numbers that are equal for results that are one new tensor, unless the first is 0."""
+        labels = self._births if storage in self._twins else []
+        return [label.of([storage])[storage] for label in labels]
 
     def label_of(self, storage: Storage) -> Value:
         return self._label.of([storage])[storage]
@@ -95,13 +106,30 @@ class Identities:
                 options[view] = None
         return [view for view in options if not self._is_passed_through(view)]
 
-    def _following(self, starts: dict[View, int] | dict[View, Value]) -> Label:
+    def _following(self, starts: dict[View, Any]) -> Label:
         """A label that these views start with, and that is 0 for any other."""
 
         def needs(view: View) -> list[Storage]:
             return [view.storage] if self._is_passed_through(view) else []
 
         return Label(needs, lambda v, labels: labels[v.storage] if needs(v) else starts.get(v, 0))
+
+
+def _births(views: list[View]) -> list[dict[View, Any]]:
+    """What tells new tensors apart: a number for each view, then the step of each loop round it."""
+    births: list[dict[View, Any]] = [{view: number for number, view in enumerate(views, 1)}]
+    for view in views:
+        for depth, index in enumerate(_indices_round(view.block), 1):
+            births += [{} for _ in range(len(births), depth + 1)]
+            births[depth][view] = index
+    return births
+
+
+def _indices_round(block: Block) -> Iterator[Value]:
+    while (node := block.node) is not None and node.block is not None:
+        if node.op is ops.loop:
+            yield Loop(node).index
+        block = node.block
 
 
 def _is_as_chosen(storage: Storage) -> bool:

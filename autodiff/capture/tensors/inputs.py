@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from autodiff.ir.types import TensorType, Type
 if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
 
+_PLUMBING = ("self", "_modules", "_parameters", "_buffers")
 _PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -45,8 +47,7 @@ class Inputs:
             layout = self._guard_layout(tensor, source)
             kind = TensorType(layout.sizes, tensor.dtype, tensor.device, tensor.requires_grad)
             parameter = self.add(kind, source.code)
-            if (name := source.path.rpartition(".")[2]).isidentifier():
-                parameter.name = name
+            parameter.name = _name_for(source.path) if known else None
             storage = Storage(parameter, kind, layout, external=External(tensor, source, parameter))
             self.storages[id(tensor)] = self.storage_read_by[parameter] = storage
             if known is None:
@@ -123,6 +124,12 @@ class Inputs:
             else:
                 found.append(tracer.numbers.symbol(f"{variable}[{at}]", length, reason, record))
         return tuple(found)
+
+
+def _name_for(path: str) -> str | None:
+    """As `state_dict` would spell it: `self.layers._modules['0'].bias` is `layers.0.bias`."""
+    words = re.findall(r"\w+", path, re.ASCII)
+    return ".".join(word for word in words if word not in _PLUMBING) or None
 
 
 def _tuple_code(sizes: Sequence[Size]) -> str:

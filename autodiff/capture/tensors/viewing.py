@@ -80,7 +80,8 @@ def _gathering(sources: list[View], operands: Sequence[Any], result: Value) -> A
             return layouts[places[index]] if index in places else Layout.dense(index.sizes)
 
         source = layout_through(layouts[0], steps) or Layout.dense(sliced.sizes)
-        return gathered_order(result.sizes, source, [x and layout_of(x) for x in indices])
+        given = [None if index is None else layout_of(index) for index in indices]
+        return gathered_order(result.sizes, source, given)
 
     return Arrangement(sources, rule)
 

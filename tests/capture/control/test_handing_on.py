@@ -37,6 +37,21 @@ def temporary_that_two_results_may_be(x, w, n):
     return (y if n > 0 else x + 1), (y if n > 1 else x + 2)
 
 
+def new_tensor_under_two_names(x, w, n):
+    if n > 1:
+        x = w = x * 2
+    return x, w
+
+
+def best_state_that_may_be_the_last(x, w, n):
+    h = best = x * 1
+    for t in range(3):
+        h = h.sin()
+        if n > t:
+            best = h
+    return h, best
+
+
 def expanded_temporary(x, w, n):
     y = x.sum(0).expand(3, 3)
     return y * w if n > 0 else y
@@ -117,6 +132,8 @@ def functions_that_return_their_argument(x, w, n):
     view_made_in_an_arm,
     temporary_that_is_returned_too,
     temporary_that_two_results_may_be,
+    new_tensor_under_two_names,
+    best_state_that_may_be_the_last,
     expanded_temporary,
     argument_through_a_loop_of_no_steps,
     argument_through_a_while_loop,
