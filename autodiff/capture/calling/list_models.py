@@ -9,7 +9,7 @@ import torch
 from autodiff.capture.calling import natives
 from autodiff.capture.calling.iterable_models import is_flat
 from autodiff.capture.calling.models import Model, models
-from autodiff.capture.control import segments
+from autodiff.capture.control import lookup, segments, stacking
 from autodiff.capture.control.segments import has_runs
 from autodiff.capture.objects import pieces
 
@@ -28,22 +28,22 @@ def _joining(join: Model) -> Model:
     return model
 
 
-models(torch.stack)(_joining(segments.stack))
-models(torch.cat, torch.concat, torch.concatenate)(_joining(segments.concatenate))
+models(torch.stack)(_joining(stacking.stack))
+models(torch.cat, torch.concat, torch.concatenate)(_joining(stacking.concatenate))
 
 
 def _stack_rows(capture: Capture, items: Any) -> Any:
-    rank = segments.item_at(capture, items, 0).dim()
+    rank = lookup.item_at(capture, items, 0).dim()
     if rank == 0:
         return NotImplemented
-    return segments.stack(capture, items) if rank == 1 else segments.concatenate(capture, items)
+    return stacking.stack(capture, items) if rank == 1 else stacking.concatenate(capture, items)
 
 
 def _stack_columns(capture: Capture, items: Any) -> Any:
-    rank = segments.item_at(capture, items, 0).dim()
+    rank = lookup.item_at(capture, items, 0).dim()
     if rank == 0:
-        return segments.stack(capture, items)
-    return segments.concatenate(capture, items, min(rank - 1, 1))
+        return stacking.stack(capture, items)
+    return stacking.concatenate(capture, items, min(rank - 1, 1))
 
 
 models(torch.vstack, torch.row_stack)(_joining(_stack_rows))
@@ -75,7 +75,7 @@ def _register_hook(capture: Capture, tensor: Any, *args: Any, **kwargs: Any) -> 
 
 @models(torch.tensor, torch.as_tensor)
 def _tensor(capture: Capture, data: Any = None, **options: Any) -> Any:
-    whole = segments.joined(capture, capture.items(data)) if has_runs(data) else None
+    whole = stacking.joined(capture, capture.items(data)) if has_runs(data) else None
     if whole is None or not is_flat(whole) or whole.stacks[0].dim() != 1:
         return NotImplemented
     values = whole.stacks[0].detach()

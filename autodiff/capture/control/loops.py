@@ -11,7 +11,7 @@ from autodiff.capture.control import branches, jumps, segments
 from autodiff.capture.control.branches import Variables
 from autodiff.capture.control.carrying import is_invariant
 from autodiff.capture.control.jumps import BREAK, CONTINUE, FINISHED, ONWARD, Jump
-from autodiff.capture.control.rolling import RolledLoop
+from autodiff.capture.control.rolling import emit_loop
 from autodiff.capture.control.templates import Mismatch, TooEarly, needs_number
 from autodiff.capture.control.trials import Counted, Once, Plain, Trials
 from autodiff.capture.objects import iteration
@@ -217,13 +217,12 @@ class SourceLoop:
         """None on success."""
         capture = self.capture
         try:
-            loop = RolledLoop(self._settled(step, trips))
-            self.ending = loop.emit(self.location)
+            self.ending, has_leftovers = emit_loop(self._settled(step, trips), self.location)
         except segments.Growing:
             raise
         except (Exception, Unsupported) as error:
             return error
-        if loop.has_leftovers and (trips is None or is_invariant(trips)):
+        if has_leftovers and (trips is None or is_invariant(trips)):
             capture.suspects.append(self.site)
         self._report(rolled=True)
         return None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture.control import segments
+from autodiff.capture.control import segments, stacking
 from autodiff.capture.control.carrying import is_invariant
 from autodiff.capture.control.segments import Growing, Pending, Segment
 from autodiff.capture.control.templates import TooEarly
@@ -127,7 +127,7 @@ def _store_in_ring(capture: Capture, items: list[Any], index: Any, value: Any) -
     found = [*items, value]
     if not all(isinstance(item, torch.Tensor) for item in found):
         return False
-    if segments.joined(capture, found) is None:
+    if stacking.joined(capture, found) is None:
         return False
     count = len(items)
     if capture.fails(index >= -count) or capture.fails(index < count):

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from autodiff.capture.control import jumps
 from autodiff.capture.control.branches import placeholder
-from autodiff.capture.control.carrying import (
-    Growth,
-    is_invariant,
-    like,
-)
+from autodiff.capture.control.carrying import is_invariant, like
+from autodiff.capture.control.growth import Growth
 from autodiff.capture.control.jumps import Jump
 from autodiff.capture.control.templates import ANY, Slot
 from autodiff.capture.control.trials import CODE, TRIPS, VALUE, Trials
@@ -30,93 +27,111 @@ from autodiff.passes.loops.analysis import always_runs
 from autodiff.passes.loops.counting import count_trips
 
 
-class RolledLoop:
-    def __init__(self, body: Trials) -> None:
-        self.body, self.capture = body, body.capture
-        self.tracer, self.outside = body.tracer, body.outside
-        self.has_leftovers = False  # Whether run-time numbers or copies outlive the loop.
+class Rolled(NamedTuple):
+    ending: Jump | None
+    has_leftovers: bool  # Whether run-time numbers or copies outlive the loop.
 
-    def emit(self, location: Location) -> Jump | None:
-        body = self.body
-        capture, tracer, slots = self.capture, self.tracer, body.template.slots
-        enters = jumps.goes_on(capture, body.entry)
-        is_sure_to_step = body.needs_a_step or location in capture.unrolled
-        if is_sure_to_step:
-            reason = "a loop that sets a variable takes no step"
-            if not capture.guess(enters, True, reason):
-                body.block.discard()
-                return body.entry and jumps.having_jumped(body.entry)
-            if not capture.guess(body.trips is None or body.trips > 0, True, reason):
-                body.block.discard()
-                return body.entry
-        initials = [
-            placeholder(slot.type) if slot.samples[0] is ANY else tracer.value_of(slot.samples[0])
-            for slot in slots
-        ]
-        initials += [storage.read() for storage in body.storages]
-        for entry in body.carried.values():
-            if entry.joined is not None and entry.joined.depth:
-                initials.append(entry.joined.last_rows(tracer.value_of(entry.samples[0])))
-        types = [parameter.type for parameter in body.block.parameters[1:]]
-        inputs = [body.limit, tracer.value_of(enters), *initials]
-        loop = Loop(builder().insert(ops.loop, inputs, types, [body.block]))
-        loop.node.location = location
-        if body.stacked and not loop.is_counted:
-            if capture.rolling:
-                self._abandon(loop)
-            count_trips(loop)
+
+def emit_loop(body: Trials, location: Location) -> Rolled:
+    capture = body.capture
+    enters = jumps.goes_on(capture, body.entry)
+    must_step = body.needs_a_step or location in capture.unrolled
+    if must_step:
+        reason = "a loop whose result must be its own takes no step"
+        if not capture.guess(enters, True, reason):
+            body.block.discard()
+            return Rolled(body.entry and jumps.having_jumped(body.entry), False)
+        if not capture.guess(body.trips is None or body.trips > 0, True, reason):
+            body.block.discard()
+            return Rolled(body.entry, False)
+    types = [parameter.type for parameter in body.block.parameters[1:]]
+    initials = _initials(body)
+    inputs = [body.limit, body.tracer.value_of(enters), *initials]
+    loop = Loop(builder().insert(ops.loop, inputs, types, [body.block]))
+    loop.node.location = location
+    if body.stacked and not loop.is_counted:
+        if capture.rolling:
+            loop.node.erase()
+            raise Unsupported("a list's length depends on data inside another loop")
+        count_trips(loop)
+    has_leftovers = _Aftermath(body, loop, must_step or always_runs(loop)).hand_on()
+    return Rolled(jumps.jump(body.kinds, body.own[CODE], body.own[VALUE]), has_leftovers)
+
+
+def _initials(body: Trials) -> list[Value]:
+    value_of = body.tracer.value_of
+    initials = [
+        placeholder(slot.type) if slot.samples[0] is ANY else value_of(slot.samples[0])
+        for slot in body.template.slots
+    ]
+    initials += [storage.read() for storage in body.storages]
+    for entry in body.carried.values():
+        if entry.joined is not None and entry.joined.depth:
+            initials.append(entry.joined.last_rows(value_of(entry.samples[0])))
+    return initials
+
+
+class _Aftermath:
+    """Puts the loop's outputs in the places that its steps write."""
+
+    def __init__(self, body: Trials, loop: Loop, always_steps: bool) -> None:
+        self.body, self.loop, self.always_steps = body, loop, always_steps
+        self.capture, self.tracer, self.outside = body.capture, body.tracer, body.outside
         self.feeds = any(value.uses and _requires_grad(value) for value in body.stacked)
         orders = [order for rows in body.rows.values() for order in rows.stack_orders]
         stacks = [
-            tracer.wrap(loop.add_stack(value), order=order)
+            self.tracer.wrap(loop.add_stack(value), order=order)
             for value, order in itertools.zip_longest(body.stacked, orders)
         ]
-        self.outputs = list(loop.node.outputs)
-        self.loop, self.always_steps = loop, is_sure_to_step or always_runs(loop)
-        self._hand_on(loop.finals, stacks)
-        return jumps.jump(body.kinds, body.own[CODE], body.own[VALUE])
+        self.stacks = iter(stacks)  # Those of the lists, then those of the tensors that grow.
 
-    def _abandon(self, loop: Loop) -> None:
-        loop.node.erase()
-        raise Unsupported("a list's length depends on data inside another loop")
-
-    def _hand_on(self, finals: list[Value], stacks: list[torch.Tensor]) -> None:
+    def hand_on(self) -> bool:
+        """Returns whether run-time numbers or copies outlive the loop."""
         body = self.body
-        capture, tracer, template = self.capture, self.tracer, body.template
+        shares = self._carried()
+        self._lists()
+        self._counters_and_concatenations()
+        numbers = any(not isinstance(slot.type, TensorType) for slot in body.template.slots)
+        return numbers or shares or bool(body.rows)
+
+    def _carried(self) -> bool:
+        """Returns whether eager would share any of it with something else."""
+        body, template, finals = self.body, self.body.template, self.loop.finals
         for storage, value in zip(body.storages, finals[len(template.slots) :], strict=False):
-            tracer.set_stored(storage, value)
-        leaves = [
-            self._final(slot, value) for slot, value in zip(template.slots, finals, strict=False)
-        ]
+            self.tracer.set_stored(storage, value)
+        leaves = list(map(self._final, template.slots, finals))
         for slot, leaf, stand_in in zip(template.slots, leaves, body.stand_ins, strict=True):
             if isinstance(leaf, torch.Tensor):
                 self._note_choice(slot, leaf, stand_in)
         built = template.build_all(leaves)
-        shared = [leaves[at] for at in body.sharing.slots] + [
-            built[at] for at in body.sharing.objects
-        ]
-        capture.copies.watch([*shared, *body.sharing.sources], "a value that a loop hands on")
-        capture.lineage.looped(shared, self.outputs, self.feeds)
+        shared = [leaves[at] for at in body.sharing.slots]
+        shared += [built[at] for at in body.sharing.objects]
+        self.capture.copies.watch([*shared, *body.sharing.sources], "a value that a loop hands on")
+        self.capture.lineage.looped(shared, self.loop.node.outputs, self.feeds)
         general = [entry for entry in body.carried.values() if entry.is_general]
         for entry, root in zip(general, template.roots, strict=True):
             self.outside.write(entry.holder, entry.key, built[root])
         for holder in body.dead.values():
             self.outside.write(holder, None, MISSING)
-        for key, rows in body.rows.items():
-            own, stacks = stacks[: len(rows.leaves)], stacks[len(rows.leaves) :]
-            run = rows.segment(own, body.growths[key].is_backwards)
-            capture.lineage.looped(run.stacks, self.outputs, self.feeds)
-            self._extend(body.growths[key], run)
+        return bool(shared or body.sharing.sources)
+
+    def _lists(self) -> None:
+        for key, rows in self.body.rows.items():
+            growth = self.body.growths[key]
+            run = rows.segment([next(self.stacks) for _ in rows.leaves], growth.is_backwards)
+            self.capture.lineage.looped(run.stacks, self.loop.node.outputs, self.feeds)
+            self._extend(growth, run)
+
+    def _counters_and_concatenations(self) -> None:
+        body = self.body
         taken = body.trips if len(body.kinds) == 1 else body.own[TRIPS]
         for entry in body.carried.values():
             if entry.stride is not None:
                 self.outside.write(entry.holder, entry.key, entry.samples[0] + entry.stride * taken)
             elif entry.joined is not None:
                 with torch.enable_grad():
-                    whole = entry.joined.finish(capture, entry.samples[0], stacks.pop(0))
+                    whole = entry.joined.finish(self.capture, entry.samples[0], next(self.stacks))
                 self.outside.write(entry.holder, entry.key, whole)
-        numbers = any(not isinstance(slot.type, TensorType) for slot in template.slots)
-        self.has_leftovers = numbers or bool(body.rows or shared or body.sharing.sources)
 
     def _note_choice(self, slot: Slot, final: torch.Tensor, stand_in: torch.Tensor) -> None:
         initial, node = slot.samples[0], self.loop.node
@@ -125,7 +140,7 @@ class RolledLoop:
             what = "a value that a loop of no steps hands on"
             self.capture.copies.watch([final, initial], what, frozen=False, branch=node.location)
 
-    def _final(self, slot: Any, value: Value) -> Any:
+    def _final(self, slot: Slot, value: Value) -> Any:
         """An int that depends on the index alone is known without running the loop."""
         body = self.body
         last, numbers = slot.last, self.tracer.numbers

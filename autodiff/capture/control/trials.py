@@ -11,20 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture.control import jumps, segments
+from autodiff.capture.control import jumps, lookup
 from autodiff.capture.control.branches import Variables, check_scope
-from autodiff.capture.control.carrying import (
-    Carried,
-    Concatenation,
-    Growth,
-    Rows,
-    count_added,
-    is_invariant,
-    like,
-    size_of,
-    stride_between,
-)
+from autodiff.capture.control.carrying import Carried, is_invariant, like, size_of, stride_between
+from autodiff.capture.control.concatenation import Concatenation
 from autodiff.capture.control.copies import Aliased
+from autodiff.capture.control.growth import Growth, Rows, count_added
 from autodiff.capture.control.jumps import Jump
 from autodiff.capture.control.segments import Growing
 from autodiff.capture.control.sharing import find_sharing
@@ -257,7 +249,7 @@ class Trials:
         for key, growth in self.growths.items():
             if growth.depth:
                 depths = range(growth.depth, 0, -1)
-                self.own[key] = tuple(segments.latest(growth.holder, depth) for depth in depths)
+                self.own[key] = tuple(lookup.latest(growth.holder, depth) for depth in depths)
 
     # Learning from a trial. Each returns whether it found nothing new.
 

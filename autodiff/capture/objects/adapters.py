@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture.control import segments
+from autodiff.capture.control import segments, stacking
 from autodiff.capture.control.segments import has_runs
 from autodiff.capture.control.templates import Compound
 from autodiff.capture.objects import places
@@ -54,7 +54,7 @@ def zip_(capture: Capture, *iterables: Any, strict: bool = False) -> Any:
 
 def transposed(capture: Capture, rows: Any) -> list[tuple[Any, ...]] | None:
     """`zip(*rows)`, if the rows are flat tuples of tensors and their count is symbolic."""
-    whole = segments.joined(capture, capture.items(rows)) if has_runs(rows) else None
+    whole = stacking.joined(capture, capture.items(rows)) if has_runs(rows) else None
     if whole is None or whole.template is None or (whole.count(capture) > 0) is not True:
         return None
     nodes, slots = whole.template.nodes, whole.template.slots

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from autodiff.capture.calling import recipes
-from autodiff.capture.control import positions, segments
+from autodiff.capture.control import lookup, positions, segments
 from autodiff.capture.control.templates import TooEarly
 from autodiff.capture.objects import iteration, places
 from autodiff.capture.objects.places import MISSING
@@ -100,18 +100,16 @@ class _Sequence(_Container):
                     return added[key]
                 return self.outside.read_position(items, key + len(added), capture.in_user_code())
             if key < 0 and any(isinstance(item, segments.Pending) for item in added):
-                return segments.item_at(capture, items, key)
+                return lookup.item_at(capture, items, key)
         found = (
             items if type(items) is list and self.outside.is_open(items) else capture.items(items)
         )
         if isinstance(key, slice):
-            part = (
-                segments.slice_of(capture, found, key) if segments.has_runs(found) else found[key]
-            )
+            part = lookup.slice_of(capture, found, key) if segments.has_runs(found) else found[key]
             return tuple(part) if self.base is tuple else part
         if isinstance(key, Number):
             return table_item(capture, found, key)
-        return segments.item_at(capture, found, key) if segments.has_runs(found) else found[key]
+        return lookup.item_at(capture, found, key) if segments.has_runs(found) else found[key]
 
     def _is_tail(self, key: Any) -> bool:
         if (

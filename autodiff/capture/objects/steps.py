@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from autodiff.capture.control import segments
+from autodiff.capture.control import lookup, stacking
 from autodiff.capture.control.segments import has_runs
 from autodiff.capture.objects.ranges import Range, range_length
 from autodiff.capture.objects.structure import Sealed
@@ -142,7 +142,7 @@ def steps_of(capture: Capture, item: Any) -> Steps | None:
         return None
     if not has_runs(items) and (numbers := _number_steps(items)) is not None:
         return numbers
-    if (whole := segments.joined(capture, items)) is None:
+    if (whole := stacking.joined(capture, items)) is None:
         return None
 
     def item_at(index: Any) -> Any:
@@ -164,5 +164,5 @@ def table_item(capture: Capture, items: list[Any], index: Any) -> Any:
     trips = next((body.trips for body in reversed(capture.rolling) if body), None)
     one_step_each = isinstance(trips, int) and trips <= len(items) < SHORTEST_TABLE
     if has_runs(items) or not one_step_each:
-        return segments.item_at(capture, items, index)
+        return lookup.item_at(capture, items, index)
     return items[index]

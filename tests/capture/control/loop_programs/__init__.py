@@ -1,0 +1,1 @@
+"""Loops in many styles. Each takes a sequence and a weight."""
