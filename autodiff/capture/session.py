@@ -14,6 +14,7 @@ from autodiff.capture.assumptions import Assumptions
 from autodiff.capture.calling import calls, opaque
 from autodiff.capture.control import branches, segments
 from autodiff.capture.control.copies import Copies
+from autodiff.capture.control.doubts import Doubts
 from autodiff.capture.control.either import Either
 from autodiff.capture.control.lineage import Lineage
 from autodiff.capture.control.loops import LoopReport
@@ -40,6 +41,7 @@ from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.tracer import History, Tracer
 from autodiff.ir.errors import Location, UndecidableError
+from autodiff.ir.graph import Value
 
 _PROXIES = (torch.Tensor, Number)
 
@@ -54,6 +56,7 @@ class Capture(Assumptions):
         self.unrolled, self.main_globals = unrolled, scope
         self.copies = Copies(self)
         self.tracer: _WatchedTracer = _WatchedTracer(self, history)
+        self.doubts = Doubts()
         self.lineage = Lineage(self.tracer)
         self.guards = GuardCode()
         self.outside = Outside(self.guards, self.tracer)
@@ -89,6 +92,9 @@ class Capture(Assumptions):
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         return calls.call(self, callee, args, kwargs)
+
+    def rely_on_gradient(self, value: Value) -> None:
+        self.doubts.check(value, in_loop=bool(self.rolling))
 
     def call_pure(self, function: Any, *args: Any) -> Any:
         # A `ctx` is made for this call, so it may be written to, but what it holds may not.

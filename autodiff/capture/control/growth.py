@@ -158,7 +158,7 @@ class Rows:
                 stacks = [stack.flatten(0, 1) for stack in stacks]
             if self.is_masked:
                 positions = stacks.pop().nonzero()[:, 0]
-                stacks = [stack.index_select(0, positions.to(stack.device)) for stack in stacks]
+                stacks = [segments.pick_rows(self.capture, stack, positions) for stack in stacks]
         self.capture.copies.watch(stacks, "an item of a list that a loop fills")
         return (
             segments.make_segment(self.template, stacks) if self.template else Segment(None, stacks)

@@ -77,6 +77,8 @@ class _Aftermath:
     def __init__(self, body: Trials, loop: Loop, always_steps: bool) -> None:
         self.body, self.loop, self.always_steps = body, loop, always_steps
         self.capture, self.tracer, self.outside = body.capture, body.tracer, body.outside
+        if always_steps:
+            self.capture.doubts.note_always_steps(loop)
         self.feeds = any(value.uses and _requires_grad(value) for value in body.stacked)
         orders = [order for rows in body.rows.values() for order in rows.stack_orders]
         stacks = [
@@ -150,6 +152,9 @@ class _Aftermath:
                 last = numbers.from_size(substitute(last.size, at_end))  # type: ignore[attr-defined]
             if is_invariant(last):
                 return last
+        updated = self.loop.updated[self.loop.finals.index(value)]
+        if self.always_steps and value.type.requires_grad and not updated.type.requires_grad:
+            value = ops.detach(value)  # Only what the loop starts with requires a gradient.
         return self.tracer.wrap(value, like=like(last, slot.type))
 
     def _extend(self, growth: Growth, run: Any) -> None:

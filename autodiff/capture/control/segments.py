@@ -160,6 +160,13 @@ def row_of(capture: Capture, leaf: Any) -> torch.Tensor:
     return capture.tracer.wrap(ops.full((), value, value.type.dtype, CPU))
 
 
+def pick_rows(capture: Capture, stack: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """Those rows of the stack, each laid out as it was."""
+    picked = stack.index_select(0, positions.to(stack.device))
+    order = 0, *(dim for dim in capture.tracer.order_of(stack) if dim)
+    return capture.tracer.wrap(capture.tracer.value_of(picked), order=order)
+
+
 def make_segment(template: Template, stacks: Sequence[Any]) -> Segment:
     plain = template.nodes == [0] and isinstance(template.slots[0].type, TensorType)
     return Segment(None if plain else template, stacks)
@@ -172,7 +179,7 @@ def from_maybe(capture: Capture, maybe: Maybe) -> Segment:
     positions = row_of(capture, maybe.is_present).unsqueeze(0).nonzero()[:, 0]
     with torch.enable_grad():
         rows = [row_of(capture, slot.last).unsqueeze(0) for slot in template.slots]
-        stacks = [row.index_select(0, positions.to(row.device)) for row in rows] or [positions]
+        stacks = [pick_rows(capture, row, positions) for row in rows] or [positions]
     capture.copies.watch(stacks, "an item that a branch appends")
     return make_segment(template, stacks)
 

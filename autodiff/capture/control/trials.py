@@ -176,6 +176,7 @@ class Trials:
         self.sharing = find_sharing(self)
         capture.copies.check(watched, self.inside.mark)
         self._close(ending)
+        capture.doubts.check_step(self.block)
         return True
 
     def _works_on_tensors(self) -> bool:
@@ -206,8 +207,9 @@ class Trials:
             tracer.wrap(block.add_parameter(slot.type), like=like(slot.last, slot.type))
             for slot in self.template.slots
         ]
-        for stand_in in filter(torch.is_tensor, self.stand_ins):
-            tracer.begin_choice(stand_in)
+        for slot, stand_in in zip(self.template.slots, self.stand_ins, strict=True):
+            if isinstance(stand_in, torch.Tensor):
+                self._introduce(stand_in, slot.samples[0])
         self.built = self.template.build_all(self.stand_ins)
         roots = iter(self.template.roots)
         for entry in self.carried.values():
@@ -219,10 +221,17 @@ class Trials:
                 value = self.built[next(roots)]
             self.outside.write(entry.holder, entry.key, value)
         for storage, kind in self.storages.items():
-            tracer.set_stored(storage, block.add_parameter(kind))
+            capture.doubts.note_initial(carried := block.add_parameter(kind), storage.read())
+            tracer.set_stored(storage, carried)
         for key, growth in self.growths.items():
             growth.begin_step(capture, self.index, self.own.get(key, ()))
         self.published = [growth.publish(capture) for growth in self.growths.values()]
+
+    def _introduce(self, stand_in: torch.Tensor, initial: Any) -> None:
+        self.tracer.begin_choice(stand_in)
+        if initial is not ANY:
+            start = self._outside_body(lambda _: self.tracer.value_of(initial))
+            self.capture.doubts.note_initial(self.tracer.value_of(stand_in), start)
 
     def _outside_body(self, function: Callable[[Capture], Any]) -> Any:
         outer = builder().outer

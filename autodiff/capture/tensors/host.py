@@ -47,5 +47,8 @@ class Host(Protocol):
     def call_pure(self, function: Callable[..., Any], *args: Any) -> Any:
         """As `call`, but if it changes Python state, undo that and raise `Unsupported`."""
 
+    def rely_on_gradient(self, value: Value) -> None:
+        """Raise `Unsupported` if this value requires a gradient on some paths only."""
+
     def expose(self, item: Any) -> Any:
         """Nested containers as plain ones that may be read directly. It guards their contents."""

@@ -26,7 +26,6 @@ _FROM_TYPE: dict[str, Callable[[TensorType], Any]] = {
     "Tensor.dtype.__get__": lambda kind: kind.dtype,
     "Tensor.device.__get__": lambda kind: kind.device,
     "Tensor.layout.__get__": lambda kind: torch.strided,
-    "Tensor.requires_grad.__get__": lambda kind: kind.requires_grad,
     "Tensor.dim Tensor.ndimension Tensor.ndim.__get__ Tensor.dense_dim": lambda kind: kind.rank,
     "Tensor.names.__get__": lambda kind: (None,) * kind.rank,
     "Tensor.is_floating_point is_floating_point": lambda kind: kind.dtype.is_floating_point,
@@ -96,6 +95,11 @@ def _ask_layout(tracer: Tracer, x: torch.Tensor, question: Callable[[Layout], An
 @handles("Tensor.stride")
 def stride(tracer: Tracer, x: torch.Tensor, dim: Any = None) -> Any:
     return _pick(tracer, _ask_layout(tracer, x, lambda layout: layout.strides), dim)
+
+
+@handles("Tensor.requires_grad.__get__")
+def requires_grad(tracer: Tracer, x: torch.Tensor) -> bool:
+    return tracer.requires_grad(x)
 
 
 @handles("Tensor.numel", "Tensor.nelement", "numel")

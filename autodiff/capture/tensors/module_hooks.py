@@ -150,7 +150,7 @@ class HookedCall:
 
     def _side_of(self, items: tuple[Any, ...]) -> _Side:
         tensors = [at for at, item in enumerate(items) if isinstance(item, torch.Tensor)]
-        taped = [at for at in tensors if self._tracer.type_of(items[at]).requires_grad]
+        taped = [at for at in tensors if self._tracer.requires_grad(items[at])]
         return _Side(len(items), tensors, taped if torch.is_grad_enabled() else [])
 
     def _replaced(self, items: tuple[Any, ...], side: _Side, node: Node) -> tuple[Any, ...]:

@@ -98,9 +98,9 @@ def set_requires_grad(tracer: Tracer, x: torch.Tensor, wanted: bool) -> None:
 
 @handles("Tensor.is_leaf.__get__")
 def is_leaf(tracer: Tracer, x: torch.Tensor) -> bool:
-    view = tracer.view_of(x)
+    view, is_taped = tracer.view_of(x), tracer.requires_grad(x)
     if view.parent is not None:
-        return not view.type.requires_grad
+        return not is_taped
     if external := view.storage.external:
         name, path = external.source
         tracer.code.add(f"{name}.is_leaf is {external.tensor.is_leaf}", f"{path}.is_leaf changed")

@@ -147,6 +147,13 @@ class Tracer:
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         return self.view_of(tensor).type
 
+    def requires_grad(self, tensor: torch.Tensor) -> bool:
+        """For an answer that the user's code can see, and so must hold on every path."""
+        view = self.view_of(tensor)
+        if view.type.requires_grad:
+            self.host.rely_on_gradient(view.storage.read())
+        return view.type.requires_grad
+
     def order_of(self, tensor: torch.Tensor) -> Order:
         return self.view_of(tensor).layout.order
 

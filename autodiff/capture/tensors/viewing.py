@@ -26,6 +26,7 @@ _VIEWS_OF_EACH_ARGUMENT = ("broadcast_tensors", "meshgrid", *_AT_LEAST)
 _MAY_RETURN_ITS_ARGUMENT = ("broadcast_tensors", "flatten", *_AT_LEAST)
 _MAKES_MANY_VIEWS = ("unbind", "split", "split_with_sizes", "chunk")
 _NEVER_COPIES = ("view", "view_as")
+_RESHAPES = ("reshape", "reshape_as", "unflatten", *_NEVER_COPIES)
 
 
 def wrap_views(
@@ -99,6 +100,8 @@ def view_or_copy(tracer: Tracer, entry: Decomposition, source: View, value: Valu
         """None where eager has to copy."""
         if entry.name == "ravel" and not layout.has_format(facts(), torch.contiguous_format):
             return None
+        if entry.name in _RESHAPES and steps:  # It differs from `unsqueeze` in the new strides.
+            return layout.reshaped(facts(), value.sizes)
         return layout_through(layout, steps)
 
     if (layout := viewed(source.layout)) is not None:

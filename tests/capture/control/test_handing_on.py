@@ -114,6 +114,14 @@ def layout_of_listed_items(x, w, n):
     return sum(items), items[2].exp(), torch.stack(items)
 
 
+def layout_of_items_that_some_steps_list(x, w, n):
+    items = [w * t for t in range(5) if n + 1 > t]
+    others = []
+    if n >= 0:
+        others.append(w)
+    return sum(items), sum(others)
+
+
 def written_after_a_loop_with_a_start_of_its_own(x, w, n):
     h = x * 1
     for _ in range(int(n)):
@@ -144,6 +152,7 @@ def functions_that_return_their_argument(x, w, n):
     layout_of_what_follows_a_branch,
     layout_that_each_step_turns,
     layout_of_listed_items,
+    layout_of_items_that_some_steps_list,
     written_after_a_loop_with_a_start_of_its_own,
     functions_that_return_their_argument,
 )

@@ -49,7 +49,21 @@ def lookups(x):
     return *by_strided, plain[i], plain[:, i.T], plain[i, :, i.contiguous()]
 
 
-@cases(lookups, stacks, mixed_joins, rotations, line_convolutions, solutions, least_squares)
+def padded_after_a_new_dimension(x):
+    rows = x[0].contiguous().mT
+    return [F.pad(y, (1, 2)) for y in (rows.unflatten(-1, (4, 1)), rows.unsqueeze(-1))]
+
+
+@cases(
+    padded_after_a_new_dimension,
+    lookups,
+    stacks,
+    mixed_joins,
+    rotations,
+    line_convolutions,
+    solutions,
+    least_squares,
+)
 def test_strides_follow_eager(function):
     assert_agrees(function, lambda: (channels_inside(data(2, 3, 4, 5)),), order=1)
 
