@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +35,11 @@ class CompiledModule(Inlined, nn.Module):
     def __wrapped__(self) -> nn.Module:  # type: ignore[override]
         return self._compiled.__wrapped__
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """For `isinstance`, and for parametrizations, which replace a module's class."""
+        return self.__wrapped__.__class__
+
     @property
     def compilations(self) -> int:
         return self._compiled.compilations + self._forward.compilations
@@ -63,6 +69,12 @@ class CompiledModule(Inlined, nn.Module):
     def __setitem__(self, key: Any, item: Any) -> None:
         self.__wrapped__[key] = item  # type: ignore[operator]
 
+    def __delitem__(self, key: Any) -> None:
+        del self.__wrapped__[key]  # type: ignore[operator]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self.__wrapped__  # type: ignore[operator]
+
     def __iter__(self) -> Any:
         return iter(self.__wrapped__)  # type: ignore[call-overload]
 
@@ -71,6 +83,16 @@ class CompiledModule(Inlined, nn.Module):
 
     def __bool__(self) -> bool:
         return bool(self.__wrapped__)
+
+    def __eq__(self, other: object) -> bool:
+        """Hooks are given the original, and look it up in tables made from `named_modules`."""
+        return self.__wrapped__ == other
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __copy__(self) -> CompiledModule:
+        return CompiledModule(self._compiled.alike(copy.copy(self.__wrapped__)))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return CompiledModule, (self._compiled,)

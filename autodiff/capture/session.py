@@ -158,6 +158,8 @@ class Capture(Assumptions):
             return item.python_type
         if isinstance(item, Lazy):
             return item.cls
+        if isinstance(item, calls.Inlined) and isinstance(item, torch.nn.Module):
+            return self.visible_type(item.unwrap(self))
         if isinstance(item, torch.Tensor):
             self.outside.guard_type(item)
         return _STANDS_FOR.get(type(item), type(item))

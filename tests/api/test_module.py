@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import autodiff
 from tests.oracle import assert_like_eager, leaf
@@ -66,3 +67,36 @@ def test_forward_runs_no_hooks_and_can_be_wrapped():
     inner = compiled.forward
     compiled.forward = lambda x: inner(x) * 2
     torch.testing.assert_close((model(x), compiled(x)), (plain * 2 + 1,) * 2)
+
+
+def test_a_compiled_module_is_an_instance_of_the_originals_class():
+    parent = nn.Sequential(autodiff.jit(nn.Tanh()))
+    count = autodiff.jit(lambda: sum(isinstance(m, nn.Tanh) for m in parent.modules()), strict=True)
+    assert isinstance(parent[0], nn.Tanh) and count() == 1
+    parent[0] = autodiff.jit(nn.ReLU())
+    assert count() == 0
+
+
+def test_a_compiled_module_can_be_parametrized():
+    model, x = autodiff.jit(nn.Linear(2, 2, bias=False), strict=True), torch.randn(2)
+    expected = model.weight.tanh() @ x
+    parametrize.register_parametrization(model, "weight", nn.Tanh())
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_a_hook_finds_its_module_among_the_named_ones():
+    model, seen = autodiff.jit(nn.Sequential(nn.Tanh()), strict=True), []
+    names = {module: name for name, module in model.named_modules()}
+    for module in model.modules():
+        module.register_forward_hook(lambda module, *_: seen.append(names[module]))
+    model(torch.ones(2))
+    assert seen == ["0", ""]
+
+
+def test_a_compiled_container_is_edited_and_copied_as_the_original():
+    model = autodiff.jit(nn.Sequential(nn.ReLU(), nn.Identity()), strict=True)
+    del model[0]
+    assert model(-torch.ones(1)) == -1
+    assert "a" in autodiff.jit(nn.ModuleDict({"a": nn.Tanh()}))
+    copy.copy(model).training = False
+    assert model.training
