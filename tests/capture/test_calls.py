@@ -96,3 +96,30 @@ def test_flattening_a_recurrent_modules_weights_is_skipped(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda x: x.data_ptr())
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     assert autodiff.trace(fn, X[None]).outputs[0].sizes == (1, 2)
+
+
+def test_a_numpy_float_that_changes_stays_a_variable_of_its_own_type():
+    def fn(x, rate, step):
+        decay = np.exp(-step / 10) * np.log(2)
+        return x * rate + decay, torch.tensor(rate + 1), decay, rate > 0
+
+    compiled = autodiff.jit(fn, strict=True)
+    for step in range(2, 8):
+        args = X, np.float64(step / 7), step
+        got, expected = compiled(*args), fn(*args)
+        torch.testing.assert_close(got[:3], expected[:3])
+        assert list(map(type, got)) == list(map(type, expected))
+    assert compiled.compilations == 2
+
+
+@scenario
+def test_augmented_assignment_to_data(jit):
+    weight = nn.Parameter(torch.ones(3))
+
+    def fn(x):
+        weight.data *= x
+        return weight * x
+
+    f = jit(fn)
+    f(X).sum().backward()
+    return f(X), weight, weight.grad

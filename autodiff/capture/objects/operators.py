@@ -6,6 +6,7 @@ import operator
 import types
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from autodiff.capture.calling import opaque
@@ -56,6 +57,9 @@ def binary(capture: Capture, kind: str, left: Any, right: Any) -> Any:
             return name == "ne"
     if _is_simple(left) and _is_simple(right) and not (name == "mod" and isinstance(left, str)):
         return function(left, right)
+    if any(type(side) is np.float64 for side in (left, right)):
+        if any(isinstance(side, Number) and side.is_backed for side in (left, right)):
+            return capture.apply(function, left, right)
     if name == "add" and isinstance(left, (str, Text)) and isinstance(right, (str, Text)):
         return text.join(left, right)
     if name == "mod" and isinstance(left, str):

@@ -83,7 +83,7 @@ class Tracker:
                 self.fix(value, getattr(value, "__name__", path))
             return value
         variable = guards.bind(code, path)
-        if cls is int or cls is float:
+        if cls is int or cls is float or cls is np.float64:
             dynamic = dynamic and cls is float and math.isfinite(value)
             return self.tracer.external_number(Source(variable, path), value, dynamic)
         if isinstance(value, torch.Tensor) or self.owns(value):

@@ -9,11 +9,12 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from autodiff.capture.tensors.guards import size_code, symbol_code
 from autodiff.capture.tensors.host import Source, Unsupported
-from autodiff.capture.tensors.numbers import Number, SymBool, SymFloat, SymInt
+from autodiff.capture.tensors.numbers import Number, NumPyFloat, SymBool, SymFloat, SymInt
 from autodiff.capture.tensors.scalar_ops import SCALAR_OPS
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder
@@ -53,6 +54,8 @@ _CONDITIONS: dict[Any, Callable[..., Condition]] = {
     operator.not_: lambda a: Condition(a, "=="),
     bool: lambda a: Condition(a, "!="),
 }
+_FLOATS: dict[type, type[SymFloat]] = {float: SymFloat, np.float64: NumPyFloat}
+_SCALARS = (int, *_FLOATS)
 _LARGEST_EXPANDED_POWER = 4
 _LARGEST_POLYNOMIAL = 32  # Terms. An unrolled recurrence on ints could double them in each step.
 
@@ -90,18 +93,18 @@ class Numbers:
     def external(self, source: Source, value: Any, dynamic: bool) -> Any:
         kind, reason = type(value), f"{source.path} changed"
         record = self._tracer.history.observe((source.path, kind.__name__), _comparable(value))
-        if kind is float and (dynamic or record is not None):
+        if kind in _FLOATS and (dynamic or record is not None):
             return self._backed_float(source.code, value, reason)
-        self._code.add(f"type({source.code}) is {kind.__name__}", reason)
+        self._code.add(f"type({source.code}) is {self._code.name(kind)}", reason)
         if kind is int and (dynamic or record is not None) and abs(value) < 1 << 62:
             return self.from_size(self.symbol(source.code, value, reason, record))
         self._code.require_value(source.code, value, reason)
         return value
 
     def _backed_float(self, code: str, value: float, reason: str) -> SymFloat:
-        variable = self._code.variable()
-        self._code.add(f"type({variable} := {code}) is float", reason)
-        return SymFloat(self, None, variable, value)
+        variable, kind = self._code.variable(), type(value)
+        self._code.add(f"type({variable} := {code}) is {self._code.name(kind)}", reason)
+        return _FLOATS[kind](self, None, variable, value)
 
     def _compute(self, function: Any, operands: list[Any]) -> Any:
         """Work on backed numbers is done by the guard code, before the graph runs."""
@@ -109,7 +112,7 @@ class Numbers:
         code = f"{self._code.name(function)}({', '.join(map(self.code_of, operands))})"
         if code not in self._computed:
             reason = f"the result of {function.__name__} on a varying number changed"
-            if type(result) is float:
+            if type(result) in _FLOATS:
                 result = self._backed_float(code, result, reason)
             elif type(result) is int and abs(result) < 1 << 62:
                 self._code.add(f"type({code}) is int", reason)
@@ -218,7 +221,8 @@ class Numbers:
             if number.code in self._specialized:
                 return number.present
             if number.value is None:
-                number.value = self._tracer.inputs.add(FLOAT, number.code)
+                code = f"float({number.code})" if isinstance(number, NumPyFloat) else number.code
+                number.value = self._tracer.inputs.add(FLOAT, code)
                 self._floats[number.value] = number
         return number.value if isinstance(number, (SymFloat, SymBool)) else number
 
@@ -231,6 +235,8 @@ class Numbers:
     def apply(self, function: Any, *arguments: Any) -> Any:
         """`function(*arguments)`, or NotImplemented if that is not arithmetic on numbers."""
         function = operator.pow if function is pow and len(arguments) == 2 else function
+        if isinstance(function, np.ufunc):
+            return self._apply_ufunc(function, arguments)
         from_math = getattr(function, "__module__", None) == "math"
         if not (from_math or function in SCALAR_OPS or function is divmod):
             return NotImplemented
@@ -245,12 +251,17 @@ class Numbers:
                 return NotImplemented
             return function(*(a.specialize() if isinstance(a, Number) else a for a in arguments))
 
+    def _apply_ufunc(self, function: np.ufunc, arguments: tuple[Any, ...]) -> Any:
+        if all(x.is_backed if isinstance(x, Number) else type(x) in _SCALARS for x in arguments):
+            return self._compute(function, list(arguments))
+        return NotImplemented
+
     def _number(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return self.from_value(ops.item(self._tracer.value_of(item)))
         if isinstance(item, SymInt):
             return self.from_size(item.size)
-        return float(item) if isinstance(item, float) else item  # Not numpy's subclass.
+        return item
 
     def _extreme(self, function: Any, arguments: tuple[Any, ...]) -> Any:
         items = arguments[0] if len(arguments) == 1 else arguments
@@ -272,9 +283,11 @@ class Numbers:
                 return result
         if all(proxy.is_backed for proxy in proxies):
             return self._compute(function, operands)
-        if function not in SCALAR_OPS or (function is round and len(operands) > 1):
+        is_numpys = any(isinstance(n, NumPyFloat) for n in operands)  # The IR has no such type.
+        if is_numpys or function not in SCALAR_OPS or (function is round and len(operands) > 1):
             return function(*(n.specialize() if isinstance(n, Number) else n for n in operands))
-        values = [self.value_of(n) if isinstance(n, Number) else n for n in operands]
+        plain = (float(n) if isinstance(n, float) else n for n in operands)  # Not NumPy's subclass.
+        values = [self.value_of(n) if isinstance(n, Number) else n for n in plain]
         return self.from_value(SCALAR_OPS[function](*values))
 
     def _apply_to_sizes(self, function: Any, sizes: list[Size]) -> Any:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from numbers import Number as PlainNumber
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import torch
 
 from autodiff.capture.tensors.host import Unsupported
@@ -129,7 +130,7 @@ class SymInt(Number, torch.SymInt):  # type: ignore[misc]
 class SymFloat(Number, torch.SymFloat):  # type: ignore[misc]
     """Backed if it has `code`: the guard variable that holds it, whose value now is `present`."""
 
-    python_type = float
+    python_type: ClassVar[type] = float
 
     def __init__(
         self, numbers: Numbers, value: Value | None, code: str | None = None, present: float = 0.0
@@ -139,6 +140,12 @@ class SymFloat(Number, torch.SymFloat):  # type: ignore[misc]
     @property
     def is_backed(self) -> bool:
         return self.code is not None
+
+
+class NumPyFloat(SymFloat):
+    """A backed `np.float64`. The guard code computes with the real one, by NumPy's rules."""
+
+    python_type = np.float64
 
 
 class SymBool(Number, torch.SymBool):  # type: ignore[misc]

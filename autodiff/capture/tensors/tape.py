@@ -45,7 +45,10 @@ def data(tracer: Tracer, x: torch.Tensor) -> Proxy:
 @handles("Tensor.data.__set__")
 def set_data(tracer: Tracer, x: torch.Tensor, contents: torch.Tensor) -> None:
     """`x` keeps its history and takes other memory, which earlier ops' gradients would read too."""
-    old, new = tracer.view_of(x).read(), tracer.view_of(contents)
+    view, new = tracer.view_of(x), tracer.view_of(contents)
+    if new.parent is None and new.storage.origin is view and new.storage.value is None:
+        return  # The end of `x.data += y`, which has written to `x` already.
+    old = view.read()
     alike = old.type.with_requires_grad(False) == new.type.with_requires_grad(False)
     if not alike or tracer.is_view(x) or any(user.op is not ops.detach for user in old.users):
         raise Unsupported("`.data` is assigned to a tensor that is in use, or changes its type")
