@@ -45,7 +45,8 @@ class Assumptions(Sealed):
         return False
 
     def assume(self, condition: Any, reason: str) -> None:
-        if condition is False:
+        """If it turns out false the call is run again, which a backward pass cannot be."""
+        if condition is False or (condition is not True and self.tracer.tape.backward_depth):
             raise Unsupported(reason)
         self.fails(condition, reason)
 

@@ -1,5 +1,6 @@
 """Python state that a custom backward or a hook reads, and that changes before it would run."""
 
+import collections
 import os
 import types
 import unittest.mock
@@ -210,3 +211,55 @@ def inner_gradient_calls_a_hook_after_an_effect(x):
 def test_state_that_a_called_backward_would_miss_is_refused(function):
     with pytest.raises(autodiff.CompileError, match=r"compiled.*: .*(hook|ctx)"):
         autodiff.jit(function, strict=True)(leaf(3))
+
+
+def hooked_root(hook):
+    def fn(x):
+        y = x * 1
+        y.register_hook(hook)
+        return y.sqrt().sum()
+
+    return fn
+
+
+def test_a_hook_raises_its_own_error():
+    def refuse_nan(grad):
+        if grad.isnan().any():
+            raise FloatingPointError("a NaN")
+
+    f = autodiff.jit(hooked_root(refuse_nan), strict=True)
+    x = torch.ones(2, requires_grad=True)
+    f(x).backward()
+    with pytest.raises(FloatingPointError, match="a NaN"):
+        f(-x).backward()
+
+
+@scenario
+def test_a_hook_draws_afresh_in_each_backward_pass(jit):
+    torch.manual_seed(0)
+    x = torch.ones(4, requires_grad=True)
+    y = jit(hooked_root(lambda grad: grad + torch.randn_like(grad)))(x)
+    first, second = (torch.autograd.grad(y, x, retain_graph=True)[0] for _ in range(2))
+    return torch.equal(first, second)
+
+
+@scenario
+def test_a_called_backward_gets_containers_of_their_own_types(jit):
+    Pair, seen = collections.namedtuple("Pair", "x rows"), []
+
+    class Logged(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.kept = x.shape, Pair(x * 2, slice(len(x))), collections.OrderedDict(a=[x.max(0)])
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            shape, pair, table = ctx.kept
+            seen.append((shape.numel(), pair.x[pair.rows], table.popitem(last=False)[1][0].values))
+            return grad
+
+    f = jit(lambda x: Logged.apply(x).sum())
+    for length in (2, 3, 4):
+        f(torch.ones(length, requires_grad=True)).backward()
+    return seen

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from attrs import frozen
 
-from autodiff.capture.tensors.arguments import leaves_of, map_leaves
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.memory import allocate
 from autodiff.capture.tensors.numbers import Number
@@ -32,19 +32,24 @@ Rule: TypeAlias = Callable[[Callable[..., Any], Any, Gradients], Gradients]
 """Takes a way to call the user's code, the forward call's state, and a gradient for each output.
 Gives a gradient for each target. It runs on proxies or on real tensors."""
 
+_Remaker: TypeAlias = Callable[[Iterator[Any]], Any]
+"""Makes a rule's state again, from the tensors and numbers of one call."""
+
 _MOST_OPTIONAL = 3  # The rule is captured once for each set of these that is defined.
 
 
 @contextlib.contextmanager
 def during_backward(tracer: Tracer) -> Iterator[None]:
     """Capture a backward function. It stays differentiable, and may write only to its own."""
-    mark = tracer.snapshot()
+    mark, draws = tracer.snapshot(), tracer.graph.draws
     tracer.tape.backward_depth += 1
     try:
         with torch.enable_grad(), torch._C._DisableAutocast():
             yield
         if tracer.written_since(mark):
             raise Unsupported("a backward function writes to a tensor that it did not make")
+        if tracer.graph.draws != draws:  # They would follow the call's seed, in every pass alike.
+            raise Unsupported("a backward function draws random numbers")
     except BaseException:
         tracer.restore(mark)
         raise
@@ -186,19 +191,16 @@ class Derivative:
         return build_block(self._parameters(flagged=True), self._call)
 
     def _call(self, *parameters: Value) -> list[Value]:
-        tracer, targets = self.tracer, self.targets
+        targets = self.targets
         gradients, outputs, flags = self._grouped(parameters)
-        state = self._sealed(self.state(outputs))
-        varying = [tracer.value_of(leaf) for leaf in leaves_of(state) if _varies(leaf)]
-        template = map_leaves(lambda leaf: _GIVEN if _varies(leaf) else leaf, state)
-        constants = [leaf for leaf in leaves_of(template) if leaf is not _GIVEN]
-        tracer.tape.pin(tuple(map(_unsealed, constants)))
+        varying: list[Value] = []
+        remake_state = self._remaker(self.state(outputs), varying)
         node = builder().insert(
             ops.python_call,
             [*gradients, *flags, *(target.sizes for target in targets), *varying],
             [*(target.type for target in targets), *[BOOL] * (len(targets) + 1)],
             name=self.name,
-            function=CalledRule(self, template),
+            function=CalledRule(self, remake_state),
         )
         results, defined = node.outputs[: len(targets)], node.outputs[len(targets) : -1]
         if self.passes_on is not None:  # A hook that only watches leaves them differentiable.
@@ -206,29 +208,33 @@ class Derivative:
             results = [ops.where(node.outputs[-1], result, gradients[at]) for result, at in pairs]
         return [*results, *defined]
 
-    def _sealed(self, tree: Any) -> Any:
-        """A call gets copies of the lists and dicts that the function made, but not of others."""
-        if not isinstance(tree, (tuple, list, dict)):
-            return tree
-        if self.tracer.host.source_of(tree) is not None:
-            return _Sealed(tree)
-        if not isinstance(tree, tuple):
-            self.tracer.tape.note_copy(tree)
-        if isinstance(tree, dict):
-            return {key: self._sealed(item) for key, item in tree.items()}
-        items = list(map(self._sealed, tree))
-        return items if isinstance(tree, list) else tuple(items)
+    def _remaker(self, tree: Any, varying: list[Value]) -> _Remaker:
+        """A call gets copies of the containers that the function made, but not of others."""
+        tracer = self.tracer
+        if isinstance(tree, (torch.Tensor, Number)):
+            varying.append(tracer.value_of(tree))
+            return next
+        if tracer.host.source_of(tree) is not None or (parts := _take_apart(tree)) is None:
+            tracer.tape.pin(tree)
+            return lambda _: tree
+        if isinstance(tree, (list, dict)):
+            tracer.tape.note_copy(tree)
+        assemble, items = parts
+        remakers = [self._remaker(item, varying) for item in items]
+        return lambda leaves: assemble([remake(leaves) for remake in remakers])
 
 
-@frozen
-class _Sealed:
-    """A container that is one leaf of a tree."""
-
-    container: Any
-
-
-def _unsealed(leaf: Any) -> Any:
-    return leaf.container if isinstance(leaf, _Sealed) else leaf
+def _take_apart(tree: Any) -> tuple[Callable[[list[Any]], Any], Iterable[Any]] | None:
+    """How to make a container of the same type from items, and its items."""
+    kind = type(tree)
+    if kind in (dict, OrderedDict):
+        keys = list(tree)
+        return lambda items: kind(zip(keys, items, strict=True)), tree.values()
+    if kind is slice:
+        return lambda items: slice(*items), (tree.start, tree.stop, tree.step)
+    if kind is list or isinstance(tree, tuple):
+        return getattr(kind, "_make", kind), tree
+    return None
 
 
 def check_alike(gradient: Value, target: Value) -> None:
@@ -251,18 +257,11 @@ def _any(flags: Sequence[Value]) -> Value:
     return _branch(first, [BOOL], lambda: [True], lambda: [_any(rest)])[0] if rest else first
 
 
-def _varies(leaf: Any) -> bool:
-    return isinstance(leaf, (torch.Tensor, Number))
-
-
-_GIVEN = object()  # In a template of the state: a leaf that each call is given.
-
-
 class CalledRule:
     """A rule that could not be captured, as the function of a `prim::PythonCall`."""
 
-    def __init__(self, derivative: Derivative, template: Any) -> None:
-        self._name, self._rule, self._template = derivative.name, derivative.rule, template
+    def __init__(self, derivative: Derivative, remake_state: _Remaker) -> None:
+        self._name, self._rule, self._remake_state = derivative.name, derivative.rule, remake_state
         self._count, self._triggers = len(derivative.outputs), derivative.triggers
         self._optional, self._passes_on = derivative.optional, derivative.passes_on
         self._options: list[dict[str, Any]] = [
@@ -289,8 +288,7 @@ class CalledRule:
         return [*results, *(x is not None for x in returned), is_new]
 
     def _state(self, varying: Sequence[Any]) -> Any:
-        copies = (x.clone() if isinstance(x, torch.Tensor) else x for x in varying)
-        return map_leaves(lambda x: next(copies) if x is _GIVEN else _unsealed(x), self._template)
+        return self._remake_state(x.clone() if isinstance(x, torch.Tensor) else x for x in varying)
 
     def _fit(self, gradient: torch.Tensor | None, sizes: Any, options: dict[str, Any]) -> Any:
         if gradient is None:
