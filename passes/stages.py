@@ -15,7 +15,11 @@ from autodiff.passes.loops.analysis import has_loops
 from autodiff.passes.loops.batch import batch_before_loops
 from autodiff.passes.loops.buffers import stack_written_buffers
 from autodiff.passes.loops.carried import simplify_loop_outputs
-from autodiff.passes.loops.hoist import hoist_invariants, hoist_out_of_branches
+from autodiff.passes.loops.hoist import (
+    hoist_invariants,
+    hoist_out_of_branches,
+    hoist_views_out_of_branches,
+)
 from autodiff.passes.loops.sink import sink_after_loops
 from autodiff.passes.loops.sums import sum_after_loops
 from autodiff.passes.pipeline import Pipeline
@@ -30,6 +34,7 @@ CLEAN_UP = Pipeline(
 
 LOOPS = Pipeline(
     hoist_invariants,  # First: the others take only what is outside a loop to be invariant.
+    hoist_views_out_of_branches,
     stack_written_buffers,
     simplify_loop_outputs,
     batch_before_loops,

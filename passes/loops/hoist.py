@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from autodiff.ir import ops
 from autodiff.ir.cloning import copy_node
 from autodiff.ir.graph import Block, Graph, Node, Value, nested_nodes
 from autodiff.ir.ops.control import Loop
-from autodiff.ir.ops.registry import CONSTANT, PURE
+from autodiff.ir.ops.registry import CONSTANT, PURE, VIEW
 from autodiff.passes.loops.analysis import (
     Barriers,
     always_runs,
@@ -22,25 +24,36 @@ def hoist_invariants(graph: Graph) -> bool:
 
 def hoist_out_of_branches(graph: Graph) -> bool:
     """Work in an arm is done once, whether or not a step takes the arm. For lowered graphs."""
+    return _hoist_from_arms(graph, lambda node: node.op is not ops.full)
+
+
+def hoist_views_out_of_branches(graph: Graph) -> bool:
+    """In an arm, the gradient of `xs.T[t]` would transpose and add all of `xs` in every step."""
+    return _hoist_from_arms(graph, lambda node: VIEW in node.op.traits)
+
+
+def _hoist_from_arms(graph: Graph, wanted: Callable[[Node], bool]) -> bool:
     loops = [
         loop for loop in loops_in(graph.block) if any(n.op is ops.if_ for n in loop.body.nodes)
     ]
     if not loops or has_undefined_values(graph):
         return False
-    return any([_speculate(loop, [loop.body], Barriers()) for loop in loops])
+    return any([_speculate(loop, [loop.body], Barriers(), wanted) for loop in loops])
 
 
-def _speculate(loop: Loop, blocks: list[Block], barriers: Barriers) -> bool:
+def _speculate(
+    loop: Loop, blocks: list[Block], barriers: Barriers, wanted: Callable[[Node], bool]
+) -> bool:
     """`blocks` lead from the loop's body to the arm that is searched."""
     changed = False
     for node in blocks[-1].nodes:
-        invariant = node.op is not ops.full and all(x.block not in blocks for x in node.inputs)
+        invariant = wanted(node) and all(x.block not in blocks for x in node.inputs)
         if invariant and cannot_fail(node) and not barriers.hold_back(node):
             node.move_before(loop.node)
             changed = True
             continue
         for arm in node.blocks if node.op is ops.if_ else ():
-            changed |= _speculate(loop, [*blocks, arm], barriers)
+            changed |= _speculate(loop, [*blocks, arm], barriers, wanted)
         barriers.stays(node)
     return changed
 

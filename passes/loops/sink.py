@@ -10,6 +10,7 @@ from autodiff.passes.dce import keep_outputs
 from autodiff.passes.loops.accumulators import accumulators_of, add_to_final, keep_terms
 from autodiff.passes.loops.analysis import Barriers, may_run_after, sequence_loops
 from autodiff.passes.loops.sequences import Sequences, can_leave, is_better_outside
+from autodiff.passes.rules.sums import scatter_into_zeros
 
 
 def sink_after_loops(graph: Graph) -> bool:
@@ -58,7 +59,7 @@ def _moved_nodes(loop: Loop, summing: set[Node]) -> dict[Node, None]:
         uses = (use for value in node.outputs for use in value.uses)
         if all(n in free or n in summing or (n is end and at >= first_stack) for n, at in uses):
             if node not in held and node not in summing and can_leave(loop, node):
-                if node.op is not ops.fold_key and not node.attributes.get("protects"):
+                if not _must_stay(node):
                     free.add(node)
     moved: dict[Node, None] = {}
     for node in nodes:
@@ -67,3 +68,9 @@ def _moved_nodes(loop: Loop, summing: set[Node]) -> dict[Node, None]:
         ):
             moved[node] = None
     return moved
+
+
+def _must_stay(node: Node) -> bool:
+    """A scatter into zeros updates a slice in the loop. After it, each step would fill a whole."""
+    pads = any(map(scatter_into_zeros, node.outputs))
+    return pads or node.op is ops.fold_key or bool(node.attributes.get("protects"))

@@ -10,7 +10,11 @@ from autodiff.passes.loops.batch import batch_before_loops
 from autodiff.passes.loops.buffers import stack_written_buffers
 from autodiff.passes.loops.carried import simplify_loop_outputs
 from autodiff.passes.loops.checkpoint import checkpoint_loops
-from autodiff.passes.loops.hoist import hoist_invariants, hoist_out_of_branches
+from autodiff.passes.loops.hoist import (
+    hoist_invariants,
+    hoist_out_of_branches,
+    hoist_views_out_of_branches,
+)
 from autodiff.passes.loops.sink import sink_after_loops
 from autodiff.passes.loops.sums import sum_after_loops
 from autodiff.passes.stages import lower, optimize
@@ -212,6 +216,23 @@ def test_a_loss_for_each_step_is_summed_after_the_loop():
     lines = STEP + "%p = aten::sum(%next, {[0, 1]}); %q = aten::mul(%p, %t)"
     text = recurrence(lines, stacked="%q", row="").replace("(5, )", "(5)")
     assert body_kinds(transform(text, sink_after_loops)) == ["select", "mul"]
+
+
+def test_a_padded_total_stays_in_the_loop():
+    lines = """%s = aten::sum(%next, {[0, 1]}, {False});
+        %z = prim::Full({[30]}, {0}, {float64}, {cpu});
+        %p = aten::select_scatter(%z, %s, {0}, %i); %sum = aten::add(%acc, %p)"""
+    graph = transform(recurrence(STEP + lines, total="30"), sink_after_loops)
+    assert "select_scatter" in body_kinds(graph) and len(loops(graph)) == 1
+
+
+@pytest.mark.parametrize("taken", [0, 2])
+def test_only_views_leave_a_branch_before_differentiation(taken):
+    lines = """%early = aten::lt(%t, {taken}); %next : Double(2, 3) = prim::If(%early)
+        block0(): %v = aten::permute(%wide, {[1, 0]}); %r = aten::select(%v, {1}, %t);
+          %e = aten::exp(%w); %a = aten::mm(%h, %e); %b = aten::mul(%a, %r) -> (%b);
+        block1(): -> (%h)""".replace("taken", str(taken))
+    assert kinds(transform(recurrence(lines), hoist_views_out_of_branches)) == ["permute", "Loop"]
 
 
 def test_invariants_leave_a_branch():
