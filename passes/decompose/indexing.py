@@ -229,7 +229,10 @@ def _rows_in_order(mask: Value, source: Value) -> Value:
     """For each element of the vector `mask`, the row of `source` that it takes if it is set."""
     taken = ops.cumsum(ops.to(mask, torch.int64), 0)
     ops.assert_(taken <= source.sizes[0], message="the mask has more elements than the source")
-    return ops.gather(source, ops.maximum(taken - 1, 0))
+    if facts().proves_at_most(1, source.sizes[0]):
+        return ops.gather(source, ops.maximum(taken - 1, 0))
+    # A length that comes from data may be 0, and unset elements need a row to read.
+    return ops.gather(terms.pad_with(source, 0, 1, 0), taken)
 
 
 def is_mask(index: Value | None) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from autodiff.ir import ops, terms
 from autodiff.ir.builder import facts
+from autodiff.ir.facts import Condition
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.composites import compute_dtype, widen
 from autodiff.ir.ops.reductions import average, count_of
@@ -104,15 +105,18 @@ def group_norm(
 
 
 def _require_several(count: Size) -> None:
-    require(not facts().proves_equal(count, 1), "statistics need more than one value")
+    facts().require(Condition(count - 1, "!="), "statistics need more than one value")
 
 
-def _moved(running: Value | None, observed: Value, momentum: Any) -> Value | None:
-    """A running statistic after one more observation."""
+def _moved(running: Value | None, observed: Value, momentum: Any, elements: Size) -> Value | None:
+    """A running statistic after one more batch. One of no `elements` leaves it as it was."""
     if running is None:
         return None
     observed = ops.reshape(observed, running.sizes)
-    return ops.to(observed * momentum + widen(running) * (1 - momentum), running.dtype)
+    moved = ops.to(observed * momentum + widen(running) * (1 - momentum), running.dtype)
+    if facts().proves_at_most(1, elements):
+        return moved
+    return ops.where(ops.gt(elements, 0), moved, running)
 
 
 def _normalize_channels(
@@ -138,12 +142,14 @@ def _normalize_channels(
     _require_several(count)
     y, mean, variance, _ = ops.standardize(widen(x), dims, real(eps))
     y = ops.to(_affine(y, *parameters, shape), x.dtype)
-    if running_mean is None or facts().proves_equal(x.type.numel, 0):
+    elements = x.type.numel
+    if running_mean is None or facts().proves_equal(elements, 0):
         return y, None, None
     mean, variance = mean.detach(), variance.detach() * count / (count - 1)
     if 0 not in dims:
         mean, variance = average(mean, [0]), average(variance, [0])
-    return y, _moved(running_mean, mean, momentum), _moved(running_var, variance, momentum)
+    new_mean = _moved(running_mean, mean, momentum, elements)
+    return y, new_mean, _moved(running_var, variance, momentum, elements)
 
 
 def batch_norm(

@@ -1,0 +1,48 @@
+"""Lengths that turn out to be 0 or 1 only when the compiled code runs."""
+
+import pytest
+import torch
+from torch import nn
+
+import autodiff
+from tests.oracle import assert_like_eager
+from tests.passes.decompose.checks import leaf
+
+
+def first(count):
+    return torch.arange(6) < count
+
+
+def assign_rows(x, mask):
+    y = x.clone()
+    y[mask] = x[mask].sin()
+    return y
+
+
+def scatter_rows(x, mask):
+    return x.masked_scatter(mask[:, None], x[mask].sin())
+
+
+@pytest.mark.parametrize("fn", [assign_rows, scatter_rows])
+def test_a_mask_may_pick_no_row_to_write(fn):
+    compiled = autodiff.jit(fn, strict=True)
+    for count in (3, 0, 1):
+        assert_like_eager(fn, (leaf(6, 3), first(count).roll(2)), order=2, compiled=compiled)
+
+
+class MaskedNorm(nn.BatchNorm1d):
+    def forward(self, x, mask):
+        return super().forward(x[mask])
+
+
+def test_an_empty_batch_leaves_the_running_statistics_alone():
+    norm, compiled = MaskedNorm(3).double(), None
+    for count in (4, 0, 2):
+        compiled = assert_like_eager(norm, (leaf(6, 3), first(count)), compiled=compiled)
+
+
+def test_a_mask_that_leaves_one_row_to_normalise_raises():
+    compiled = autodiff.jit(MaskedNorm(3).double())
+    compiled(leaf(6, 3), first(4))
+    with pytest.raises(ValueError, match="more than 1 value"):
+        compiled(leaf(6, 3), first(1))
