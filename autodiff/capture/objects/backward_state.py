@@ -46,8 +46,8 @@ def _state_of(holder: Any, key: Any) -> Any:
 class BackwardState:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
-        self._reads: list[tuple[Read, Any]] = []
-        self._tensors: dict[Storage, Read] = {}
+        self._reads: list[tuple[Read, Any]] = capture.tracer.tape.reads.places
+        self._tensors = capture.tracer.tape.reads.tensors
 
     def keep(self, reads: Sequence[tuple[Any, Any]]) -> None:
         """Note the holders and keys that a backward function has just read."""
@@ -67,7 +67,7 @@ class BackwardState:
         if isinstance(item, torch.Tensor):
             tracer = self._capture.tracer
             if isinstance(item, Proxy) or id(item) in tracer.inputs.storages:  # Else it is unused.
-                self._tensors[tracer.storage_of(item)] = Read(item, EVERYTHING, name)
+                tracer.tape.reads.add_tensor(tracer.storage_of(item), item, name)
         elif isinstance(item, (np.ndarray, tuple, *places.UNKEYED)):
             self._keep_contents(item, name, seen)
 
@@ -91,15 +91,17 @@ class BackwardState:
         return f"`{key}`" if isinstance(key, str) else f"a {type(holder).__name__}"
 
     def check_write(self, storage: Storage) -> None:
-        if (read := self._tensors.get(storage.root)) is not None:
-            raise Unsupported(f"{read.name} is changed in place after a backward or hook reads it")
+        if storage.root in self._tensors:
+            _, name = self._tensors[storage.root]
+            raise Unsupported(f"{name} is changed in place after a backward or hook reads it")
 
     def lasting_reads(self) -> list[Read]:
         """At the end of the call: what must stay as it is, as far as it outlives the call."""
         for read, state in self._reads:
             if not is_same(state, _state_of(read.holder, read.key)):
                 raise Unsupported(f"{read.name} changes after a backward or hook reads it")
-        reads = [*(read for read, _ in self._reads), *self._tensors.values()]
+        reads = [read for read, _ in self._reads]
+        reads += (Read(tensor, EVERYTHING, name) for tensor, name in self._tensors.values())
         return list({(id(read.holder), read.key): read for read in reads}.values())
 
 

@@ -100,6 +100,11 @@ class Context:
         self.non_differentiable: tuple[Any, ...] = ()
         self.materializes_grads = True
 
+    @property
+    def saved_variables(self) -> tuple[Any, ...]:
+        """The older name."""
+        return self.saved_tensors
+
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors
 
@@ -209,7 +214,14 @@ class _Application:
         types = [kind.with_requires_grad(not is_once) for kind in types]
         optional = range(len(types)) if is_optional else ()
         derivative = Derivative(
-            tracer, self.cls.__name__, rule, types, self.taped, optional, state=self._state
+            tracer,
+            self.cls.__name__,
+            rule,
+            types,
+            self.taped,
+            optional,
+            state=self._state,
+            saved=self.context.saved_tensors,
         )
         block = derivative.captured() if tracer.tape.backward_depth < _DEEPEST_BACKWARD else None
         if block is not None and is_once:

@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from attrs import frozen
 
+from autodiff.capture.tensors.called_state import CalledState, Handout, Remaker
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.memory import allocate
-from autodiff.capture.tensors.numbers import Number
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.ir import ops
 from autodiff.ir.builder import build_block, builder, facts
@@ -32,8 +31,6 @@ Rule: TypeAlias = Callable[[Callable[..., Any], Any, Gradients], Gradients]
 """Takes a way to call the user's code, the forward call's state, and a gradient for each output.
 Gives a gradient for each target. It runs on proxies or on real tensors."""
 
-_Remaker: TypeAlias = Callable[[Iterator[Any]], Any]
-"""Makes a rule's state again, from the tensors and numbers of one call."""
 
 _MOST_OPTIONAL = 3  # The rule is captured once for each set of these that is defined.
 
@@ -57,7 +54,7 @@ def during_backward(tracer: Tracer) -> Iterator[None]:
         tracer.tape.backward_depth -= 1
 
 
-def block_if_captured(types: Sequence[Type], body: Callable[..., Any]) -> Block | None:
+def _block_if_captured(types: Sequence[Type], body: Callable[..., Any]) -> Block | None:
     """As `build_block`, but None if `body` fails: eager would not before backward, if at all."""
     started = []
 
@@ -70,6 +67,16 @@ def block_if_captured(types: Sequence[Type], body: Callable[..., Any]) -> Block 
     except (Unsupported, Exception):
         started[0].discard()
         return None
+
+
+def derivative_if_captured(
+    tracer: Tracer, types: Sequence[Type], body: Callable[..., Any]
+) -> Block | None:
+    """As `_block_if_captured`. What a failed attempt read is free to change."""
+    mark = tracer.tape.reads.mark()
+    if (block := _block_if_captured(types, body)) is None:
+        tracer.tape.reads.forget_since(mark)
+    return block
 
 
 def reads_inner_values(block: Block) -> bool:
@@ -109,6 +116,8 @@ class Derivative:
     passes_on: Sequence[int] | None = None
     # From the node's outputs to a tree of what the rule needs of the forward call.
     state: Callable[[Sequence[Value]], Any] = lambda outputs: None
+    # The tensors in that tree which `save_for_backward` was given.
+    saved: Sequence[Any] = ()
 
     @property
     def triggers(self) -> range:
@@ -127,7 +136,8 @@ class Derivative:
     def captured(self) -> Block | None:
         if len(self.optional) > _MOST_OPTIONAL:
             return None
-        return block_if_captured(self._parameters(bool(self.optional)), self._capture)
+        types = self._parameters(bool(self.optional))
+        return derivative_if_captured(self.tracer, types, self._capture)
 
     def _capture(self, *parameters: Value) -> Sequence[Any]:
         gradients, outputs, flags = self._grouped(parameters)
@@ -193,11 +203,11 @@ class Derivative:
     def _call(self, *parameters: Value) -> list[Value]:
         targets = self.targets
         gradients, outputs, flags = self._grouped(parameters)
-        varying: list[Value] = []
-        remake_state = self._remaker(self.state(outputs), varying)
+        state = CalledState(self.tracer, self.saved)
+        remake_state = state.remaker(self.state(outputs))
         node = builder().insert(
             ops.python_call,
-            [*gradients, *flags, *(target.sizes for target in targets), *varying],
+            [*gradients, *flags, *(target.sizes for target in targets), *state.inputs],
             [*(target.type for target in targets), *[BOOL] * (len(targets) + 1)],
             name=self.name,
             function=CalledRule(self, remake_state),
@@ -208,34 +218,6 @@ class Derivative:
             results = [ops.where(node.outputs[-1], result, gradients[at]) for result, at in pairs]
         return [*results, *defined]
 
-    def _remaker(self, tree: Any, varying: list[Value]) -> _Remaker:
-        """A call gets copies of the containers that the function made, but not of others."""
-        tracer = self.tracer
-        if isinstance(tree, (torch.Tensor, Number)):
-            varying.append(tracer.value_of(tree))
-            return next
-        if tracer.host.source_of(tree) is not None or (parts := _take_apart(tree)) is None:
-            tracer.tape.pin(tree)
-            return lambda _: tree
-        if isinstance(tree, (list, dict)):
-            tracer.tape.note_copy(tree)
-        assemble, items = parts
-        remakers = [self._remaker(item, varying) for item in items]
-        return lambda leaves: assemble([remake(leaves) for remake in remakers])
-
-
-def _take_apart(tree: Any) -> tuple[Callable[[list[Any]], Any], Iterable[Any]] | None:
-    """How to make a container of the same type from items, and its items."""
-    kind = type(tree)
-    if kind in (dict, OrderedDict):
-        keys = list(tree)
-        return lambda items: kind(zip(keys, items, strict=True)), tree.values()
-    if kind is slice:
-        return lambda items: slice(*items), (tree.start, tree.stop, tree.step)
-    if kind is list or isinstance(tree, tuple):
-        return getattr(kind, "_make", kind), tree
-    return None
-
 
 def check_alike(gradient: Value, target: Value) -> None:
     if gradient.dtype != target.dtype or not facts().proves_equal(gradient.sizes, target.sizes):
@@ -245,7 +227,7 @@ def check_alike(gradient: Value, target: Value) -> None:
 def _branch(condition: Value, types: Sequence[Type], *arms: Callable[[], Any]) -> list[Value]:
     node = builder().insert(ops.if_, [condition], types)
     for arm in arms:
-        if (block := block_if_captured([], arm)) is None:
+        if (block := _block_if_captured([], arm)) is None:
             raise Unsupported("a backward function cannot be captured")
         node.add_block(block)
     return node.outputs
@@ -260,7 +242,7 @@ def _any(flags: Sequence[Value]) -> Value:
 class CalledRule:
     """A rule that could not be captured, as the function of a `prim::PythonCall`."""
 
-    def __init__(self, derivative: Derivative, remake_state: _Remaker) -> None:
+    def __init__(self, derivative: Derivative, remake_state: Remaker) -> None:
         self._name, self._rule, self._remake_state = derivative.name, derivative.rule, remake_state
         self._count, self._triggers = len(derivative.outputs), derivative.triggers
         self._optional, self._passes_on = derivative.optional, derivative.passes_on
@@ -277,7 +259,9 @@ class CalledRule:
             for at, gradient in enumerate(inputs[:count])
         ]
         if any(flags[at] for at in self._triggers):
-            returned = self._rule(operator.call, self._state(inputs[ends:]), given)
+            handout = Handout(iter(inputs[ends:]))
+            returned = self._rule(operator.call, self._remake_state(handout), given)
+            handout.check_copies(self._name)
             is_new = self._passes_on is None or any(
                 x is not None and (x is not given[at] or x._version > 0)
                 for x, at in zip(returned, self._passes_on, strict=True)
@@ -286,9 +270,6 @@ class CalledRule:
             returned, is_new = [None] * len(shapes), False
         results = map(self._fit, returned, shapes, self._options)
         return [*results, *(x is not None for x in returned), is_new]
-
-    def _state(self, varying: Sequence[Any]) -> Any:
-        return self._remake_state(x.clone() if isinstance(x, torch.Tensor) else x for x in varying)
 
     def _fit(self, gradient: torch.Tensor | None, sizes: Any, options: dict[str, Any]) -> Any:
         if gradient is None:

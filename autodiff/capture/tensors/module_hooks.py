@@ -183,9 +183,11 @@ class HookedCall:
                 passes_on=range(count),
                 state=lambda _: self._untaped,
             )
+            mark = self._tracer.tape.reads.mark()
             block = derivative.captured()
             if block is not None and reads_inner_values(block):
                 block.discard()
+                self._tracer.tape.reads.forget_since(mark)
                 block = None
             block = block or derivative.called(self._held)
             node.set_inputs([*contents, *(filled(x.type, 0) for x in outputs), *targets])

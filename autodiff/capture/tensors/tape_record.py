@@ -8,10 +8,11 @@ from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 from autodiff.capture.tensors.arguments import leaves_of
+from autodiff.capture.tensors.called_state import Exposure
 from autodiff.capture.tensors.derivatives import CalledRule, has_effects
 from autodiff.capture.tensors.exits import Items
 from autodiff.capture.tensors.host import Unsupported
-from autodiff.capture.tensors.memory import earlier_self
+from autodiff.capture.tensors.memory import Storage, earlier_self
 from autodiff.capture.tensors.pinning import pin
 from autodiff.capture.tensors.proxy import Proxy
 from autodiff.capture.tensors.tensor_hooks import CalledHook, Request, is_hooked
@@ -23,13 +24,36 @@ if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
 
 
+class BackwardReads:
+    """What compiled backward functions and hooks rely on, and so must stay as it is."""
+
+    def __init__(self) -> None:
+        self.places: list[Any] = []
+        self.tensors: dict[Storage, tuple[Any, str]] = {}  # Each with its name for the user.
+
+    def add_tensor(self, storage: Storage, tensor: Any, name: str) -> None:
+        self.tensors.setdefault(storage, (tensor, name))
+
+    def mark(self) -> tuple[int, int]:
+        return len(self.places), len(self.tensors)
+
+    def forget_since(self, mark: tuple[int, int]) -> None:
+        """The code that read those will be called after all, and so read them again."""
+        places, tensors = mark
+        del self.places[places:]
+        while len(self.tensors) > tensors:
+            self.tensors.popitem()
+
+
 class TapeRecord:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self.backward_depth = 0  # How many backward functions and hooks are being captured.
         self.requests: list[Request] = []
+        self.reads = BackwardReads()
         self._pinned: list[Any] = []
         self._copies: list[tuple[Any, list[Any]]] = []  # Each container, with its leaves then.
+        self._handed: dict[Storage, Exposure] = {}  # What called backward functions are given.
 
     def pin(self, item: Any) -> None:
         """As `pinning.pin`, and again at the end, since a closure's variables may yet change."""
@@ -46,6 +70,21 @@ class TapeRecord:
         cells = dict(zip(item.__code__.co_freevars, item.__closure__ or (), strict=True))
         stored = (op.argval for op in dis.get_instructions(item) if op.opname == "STORE_DEREF")
         return any(name in cells and source_of(cells[name]) is None for name in stored)
+
+    def hand_to_backward(self, storage: Storage) -> Exposure:
+        """A backward that is called will get a tensor in this memory."""
+        is_seen = storage.is_external or storage in self._handed
+        exposure = self._handed.setdefault(storage, Exposure(is_seen))
+        exposure.is_seen = is_seen
+        return exposure
+
+    def _check_handed(self, survivors: Sequence[Any]) -> None:
+        for x in survivors:
+            if isinstance(x, Proxy) and (root := self._tracer.storage_of(x)) in self._handed:
+                self._handed[root].is_seen = True
+        is_stale = any(storage.is_external and storage.written for storage in self._handed)
+        if is_stale and self.calls_python_during_run():  # Writes reach it only after the run.
+            raise Unsupported("a gradient that it takes would call a backward before its writes")
 
     def note_copy(self, container: Any) -> None:
         """A backward will get a copy of this list or dict, as it is now."""
@@ -84,6 +123,8 @@ class TapeRecord:
         """`survivors` are the tensors and numbers that outlive the call."""
         with self._tracer.working():
             pin(self._tracer, tuple(self._pinned))
+            if self._handed:
+                self._check_handed(survivors)
             if self.requests or self._tracer.made_leaves:
                 self._check_results(survivors)
 

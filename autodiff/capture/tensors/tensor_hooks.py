@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from autodiff.capture.tensors.derivatives import (
-    block_if_captured,
     check_alike,
+    derivative_if_captured,
     during_backward,
     reads_inner_values,
 )
@@ -132,7 +132,7 @@ def _derivative(tracer: Tracer, value: Value, hook: Callable[..., Any]) -> Block
         return [ops.where(is_new, result, gradient)]
 
     types = [value.type] * 2
-    return block_if_captured(types, captured) or build_block(types, called)
+    return derivative_if_captured(tracer, types, captured) or build_block(types, called)
 
 
 class CalledHook:
