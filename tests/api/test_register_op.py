@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import autodiff
+from tests.samples import leaf
 
 softplus = autodiff.register_op(
     "numpy_softplus",
@@ -22,10 +23,6 @@ ends = autodiff.register_op(
         "weight": grad[0] * x[1:],
     },
 )
-
-
-def leaf(*sizes):
-    return torch.randn(sizes, dtype=torch.float64, requires_grad=True)
 
 
 def strictly(fn):

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import autodiff
 from autodiff.api.backend import backend
-from tests.capture.tensors.observe import data, leaf
 from tests.capture.tensors.test_tape import surrogate_gradient
+from tests.samples import data, leaf
 
 
 def energy(x):

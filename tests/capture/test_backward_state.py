@@ -10,7 +10,8 @@ import torch
 
 import autodiff
 from tests.capture.scenarios import kinds, scenario
-from tests.capture.tensors.observe import cases, leaf
+from tests.capture.tensors.observe import cases
+from tests.samples import leaf
 
 
 def scaling_by(read):

@@ -11,14 +11,6 @@ from autodiff.runtime.function import CompiledGraph
 from autodiff.runtime.interpreter import Interpreter
 
 
-def leaf(*sizes):
-    return torch.randn(sizes, dtype=torch.float64, requires_grad=True)
-
-
-def data(*sizes):
-    return torch.randn(sizes, dtype=torch.float64)
-
-
 def build(program, *examples):
     """The graph of `program`, whose arguments are given by example or by type."""
     graph = Graph()

@@ -15,15 +15,8 @@ from autodiff.ir.terms import filled, zeros_like
 from autodiff.ir.types import INT, ScalarType, TensorType
 from autodiff.ir.verify import verify
 from autodiff.runtime.function import CompiledGraph
-from tests.gradients.support import (
-    build,
-    check,
-    check_compiled,
-    check_differentiated,
-    data,
-    kinds,
-    leaf,
-)
+from tests.gradients.support import build, check, check_compiled, check_differentiated, kinds
+from tests.samples import data, leaf
 
 
 @pytest.fixture(autouse=True)

@@ -22,11 +22,10 @@ from tests.gradients.support import (
     build,
     check,
     check_differentiated,
-    data,
     kinds,
-    leaf,
     run_gradient,
 )
+from tests.samples import data, leaf
 
 
 def one_output(a, b):

@@ -6,7 +6,8 @@ import random
 import pytest
 
 from autodiff.passes import min_cut
-from tests.gradients.support import build, leaf
+from tests.gradients.support import build
+from tests.samples import leaf
 
 
 def total_cost(needed, recomputed, saving, work):

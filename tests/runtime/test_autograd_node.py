@@ -15,7 +15,8 @@ from autodiff.ir.types import TensorType
 from autodiff.ir.verify import verify
 from autodiff.runtime.function import CompiledGraph
 from autodiff.runtime.interpreter import Interpreter
-from tests.gradients.support import build, check, data, kinds, leaf
+from tests.gradients.support import build, check, kinds
+from tests.samples import data, leaf
 
 
 def compiled(program, *examples, **options):

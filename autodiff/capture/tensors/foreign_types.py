@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
 
 _SMALL = 1 << 16  # Elements. Below this, a real run is far quicker than loading the meta kernels.
+_ON_PACKED_SEQUENCES = (
+    *("_pack_padded_sequence", "_pad_packed_sequence"),
+    *("lstm", "gru", "rnn_tanh", "rnn_relu"),
+)
 _NUMBERS = 2, 1, 0, 5  # What stands for a run-time number, in each of the fillings.
 
 
@@ -40,6 +44,15 @@ def _is_builtin(function: Any) -> bool:
 
 def _is_tensor(item: Any) -> bool:
     return isinstance(item, Value) and isinstance(item.type, TensorType)
+
+
+def _refuse_if_unchecked(name: str, leaves: list[Any], kwargs: dict[str, Any]) -> None:
+    """Some kernels go where their lengths say, unchecked, so made-up ones could crash them."""
+    if any(_is_tensor(x) and x.dtype in (torch.int32, torch.int64) for x in leaves):
+        if name in _ON_PACKED_SEQUENCES:
+            raise Unsupported("it uses a PackedSequence; pad the batch and mask it instead")
+        if kwargs.get("unsafe") or name.startswith(("_unsafe_index", "_unsafe_masked", "_nested")):
+            raise Unsupported(f"{name} does not check its lengths or indices")
 
 
 def _gradients(probe: Probe) -> list[torch.Tensor | None]:
@@ -67,6 +80,7 @@ class ProbedCall:
         self.is_builtin = _is_builtin(function)
         given = leaves_of((args, kwargs))
         leaves = operands(tracer, self.name, given)
+        _refuse_if_unchecked(self.name, leaves, kwargs)
         slots = tuple(at for at, leaf in enumerate(leaves) if isinstance(leaf, (Value, Expr)))
         constants = [None if at in slots else leaf for at, leaf in enumerate(leaves)]
         self.call = BoundCall(function, fill((args, kwargs), constants), slots)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import autodiff
-from tests.capture.tensors.observe import assert_agrees, cases, leaf
+from tests.capture.tensors.observe import assert_agrees, cases
+from tests.samples import leaf
 
 
 def calls(*counts):

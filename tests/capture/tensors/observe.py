@@ -7,14 +7,6 @@ from torch.utils._pytree import tree_leaves
 import autodiff
 
 
-def leaf(*sizes, dtype=torch.float64):
-    return torch.randn(sizes, dtype=dtype, requires_grad=True)
-
-
-def data(*sizes, dtype=torch.float64):
-    return torch.randn(sizes, dtype=dtype)
-
-
 def tensors_in(tree):
     return [item for item in tree_leaves(tree) if isinstance(item, torch.Tensor)]
 

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import autodiff
-from tests.capture.tensors.observe import assert_agrees, leaf, tensors_in
+from tests.capture.tensors.observe import assert_agrees, tensors_in
 from tests.passes.decompose.checks import fake_cuda_autocast
+from tests.samples import leaf
 
 CALLS = {
     "linear": lambda x, w: F.linear(x, w, w.mean(0)),

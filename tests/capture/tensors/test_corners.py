@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import autodiff
-from tests.capture.tensors.observe import assert_agrees, cases, data, leaf
+from tests.capture.tensors.observe import assert_agrees, cases
+from tests.samples import data, leaf
 
 
 def channels_inside(x):

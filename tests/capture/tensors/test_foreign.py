@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import autodiff
-from tests.capture.tensors.observe import assert_agrees, cases, data, leaf
+from tests.capture.tensors.observe import assert_agrees, cases
+from tests.samples import data, leaf
 
 
 def many_results(x):
@@ -137,3 +138,30 @@ def test_a_sparse_gradient_is_left_to_eager():
     with pytest.warns(Warning, match="sparse gradient"):
         autodiff.jit(look_up)(table).sum().backward()
     assert table.grad.is_sparse
+
+
+LENGTHS = torch.tensor([5, 4, 2])
+RECURRENT = torch.nn.GRU(4, 2)
+
+
+def pack(x):
+    return torch.nn.utils.rnn.pack_padded_sequence(x, LENGTHS)
+
+
+@pytest.mark.parametrize(
+    ("function", "prepare", "reason"),
+    [
+        (lambda x: pack(x).data, torch.clone, "PackedSequence"),
+        (lambda p: torch.nn.utils.rnn.pad_packed_sequence(p)[0], pack, "PackedSequence"),
+        (lambda p: RECURRENT(p)[1], pack, "runs eagerly"),
+        (
+            lambda x: torch.segment_reduce(x, "max", lengths=LENGTHS, unsafe=True),
+            torch.clone,
+            "does not check",
+        ),
+    ],
+)
+def test_op_that_trusts_its_lengths_is_never_run_on_made_up_ones(function, prepare, reason):
+    argument = prepare(torch.randn(11, 3, 4))
+    with pytest.warns(UserWarning, match=reason):
+        torch.testing.assert_close(autodiff.jit(function)(argument), function(argument))

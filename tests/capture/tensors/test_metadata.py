@@ -8,7 +8,8 @@ import torch
 from torch.autograd import forward_ad
 
 import autodiff
-from tests.capture.tensors.observe import assert_agrees, cases, data, leaf
+from tests.capture.tensors.observe import assert_agrees, cases
+from tests.samples import data, leaf
 
 
 def reads_metadata(x):

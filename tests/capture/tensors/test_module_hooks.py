@@ -10,7 +10,8 @@ from torch.nn.modules.module import (
 
 import autodiff
 from tests.capture.scenarios import kinds, scenario
-from tests.capture.tensors.observe import assert_agrees, data, leaf
+from tests.capture.tensors.observe import assert_agrees
+from tests.samples import data, leaf
 
 
 class Mixer(nn.Module):

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import autodiff
-from tests.capture.tensors.observe import assert_agrees, cases, data, leaf
+from tests.capture.tensors.observe import assert_agrees, cases
+from tests.samples import data, leaf
 
 
 def view_sees_later_write(x, y):

@@ -8,7 +8,8 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 import autodiff
-from tests.capture.tensors.observe import assert_agrees, cases, data, leaf
+from tests.capture.tensors.observe import assert_agrees, cases
+from tests.samples import data, leaf
 
 
 class SoftStep(Function):

@@ -6,7 +6,8 @@ from torch import nn
 
 import autodiff
 from tests.capture.scenarios import scenario
-from tests.capture.tensors.observe import assert_agrees, cases, leaf
+from tests.capture.tensors.observe import assert_agrees, cases
+from tests.samples import leaf
 
 
 @scenario

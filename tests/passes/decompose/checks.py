@@ -8,10 +8,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from tests.oracle import assert_like_eager
 
 
-def leaf(*sizes):
-    return torch.randn(sizes, dtype=torch.float64, requires_grad=True)
-
-
 def assert_compiles_like_eager(fn, *args, order=2):
     """With our own gradient for every op."""
     assert not assert_like_eager(fn, args, order=order).explain(*args).foreign_ops

@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autodiff
-from tests.passes.decompose.checks import assert_compiles_like_eager, kinds, leaf
+from tests.passes.decompose.checks import assert_compiles_like_eager, kinds
+from tests.samples import leaf
 
 CONVOLUTIONS = {
     "strided": lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0], (2, 1), (1, 2), groups=2),

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import autodiff
-from tests.passes.decompose.checks import assert_compiles_like_eager, kinds, leaf
+from tests.passes.decompose.checks import assert_compiles_like_eager, kinds
+from tests.samples import leaf
 
 ROWS, COLUMNS = torch.tensor([2, -3, 2]), torch.tensor([[0], [-1]])
 MASK = torch.arange(12).view(3, 4) % 3 == 0

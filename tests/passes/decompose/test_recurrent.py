@@ -6,12 +6,8 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import autodiff
-from tests.passes.decompose.checks import (
-    assert_compiles_like_eager,
-    fake_cuda_autocast,
-    kinds,
-    leaf,
-)
+from tests.passes.decompose.checks import assert_compiles_like_eager, fake_cuda_autocast, kinds
+from tests.samples import leaf
 
 NETWORKS = {
     "lstm": lambda: nn.LSTM(2, 3, num_layers=2, bidirectional=True, proj_size=2),
