@@ -37,7 +37,10 @@ def attention_weights(
         scores = ops.where(ahead, -math.inf, scores)
     if scores.sizes[last] == 0:
         return scores
-    top = ops.amax(ops.detach(scores), [last], True)
+    candidates = ops.detach(scores)
+    if not facts().proves_at_most(1, scores.sizes[last]):  # With no keys there is no maximum.
+        candidates = terms.pad_with(candidates, last, 0, 1, -math.inf)
+    top = ops.amax(candidates, [last], True)
     masked = top.eq(-math.inf)
     shifted = (scores - ops.where(masked, 0, top)).exp()
     return shifted / ops.where(masked, 1, ops.sum(shifted, [last], True))
