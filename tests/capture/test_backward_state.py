@@ -11,6 +11,7 @@ import torch
 import autodiff
 from tests.capture.scenarios import kinds, scenario
 from tests.capture.tensors.observe import cases
+from tests.oracle import assert_like_eager
 from tests.samples import leaf
 
 
@@ -264,3 +265,30 @@ def test_a_called_backward_gets_containers_of_their_own_types(jit):
     for length in (2, 3, 4):
         f(torch.ones(length, requires_grad=True)).backward()
     return seen
+
+
+class OutputOnContext(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.kept = [y := x.exp()]
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.kept[0]
+
+
+class SavedInputReturned(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("function", [OutputOnContext, SavedInputReturned])
+def test_tensors_on_a_context_have_eagers_history(function):
+    assert_like_eager(lambda x: function.apply(x * 2) * 3, [leaf(3)], order=2)

@@ -101,6 +101,7 @@ def test_flattening_a_recurrent_modules_weights_is_skipped(monkeypatch):
 def test_a_numpy_float_that_changes_stays_a_variable_of_its_own_type():
     def fn(x, rate, step):
         decay = np.exp(-step / 10) * np.log(2)
+        x = x + torch.linspace(0, np.log(len(x)), 3)
         return x * rate + decay, torch.tensor(rate + 1), decay, rate > 0
 
     compiled = autodiff.jit(fn, strict=True)

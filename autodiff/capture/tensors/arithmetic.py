@@ -219,7 +219,7 @@ class Numbers:
             return self.operand(number.size)
         if isinstance(number, SymFloat) and number.code is not None:
             if number.code in self._specialized:
-                return number.present
+                return float(number.present)
             if number.value is None:
                 code = f"float({number.code})" if isinstance(number, NumPyFloat) else number.code
                 number.value = self._tracer.inputs.add(FLOAT, code)
@@ -283,7 +283,8 @@ class Numbers:
                 return result
         if all(proxy.is_backed for proxy in proxies):
             return self._compute(function, operands)
-        is_numpys = any(isinstance(n, NumPyFloat) for n in operands)  # The IR has no such type.
+        # An operator would give NumPy's type, which no run-time number has.
+        is_numpys = function.__module__ == "_operator" and NumPyFloat in map(type, operands)
         if is_numpys or function not in SCALAR_OPS or (function is round and len(operands) > 1):
             return function(*(n.specialize() if isinstance(n, Number) else n for n in operands))
         plain = (float(n) if isinstance(n, float) else n for n in operands)  # Not NumPy's subclass.

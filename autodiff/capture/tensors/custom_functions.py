@@ -15,10 +15,12 @@ import torch
 from attrs import frozen
 from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunction
 
+from autodiff.capture.tensors.arguments import leaves_of
 from autodiff.capture.tensors.derivatives import Derivative, Gradients, describe, zeros_of
 from autodiff.capture.tensors.host import Unsupported
-from autodiff.capture.tensors.memory import Storage, allocate, stop_gradient
+from autodiff.capture.tensors.memory import Storage, View, allocate, stop_gradient
 from autodiff.capture.tensors.proxy import Proxy
+from autodiff.capture.tensors.writes import rebind
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, build_block, builder
 from autodiff.ir.graph import Block, Value
@@ -135,6 +137,11 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
+def _with_history(view: View, value: Value) -> View:
+    """The same memory, in `value`'s place in the tape."""
+    return Storage(value, value.type, view.layout, origin=view).whole
+
+
 def _is_once_differentiable(function: Any) -> bool:
     code = getattr(function, "__code__", None)
     return code is not None and "once_differentiable" in code.co_qualname
@@ -151,6 +158,7 @@ class _Application:
         self.context = Context(self.needs)
         self.taped = [tracer.view_of(arg).read() for arg in itertools.compress(args, self.needs)]
         self.outputs: list[torch.Tensor] = []  # Those that are differentiable.
+        self.made: list[tuple[Proxy, View]] = []  # Those that it made or changed, as it left them.
         self.results: tuple[Any, ...] = ()
         # `torch.compile` makes these to run its graphs, which read no Python state.
         self.is_generated = cls.__module__.startswith("torch._functorch")
@@ -184,6 +192,11 @@ class _Application:
         if torch.is_grad_enabled() and self.taped and self.outputs:
             values = [stop_gradient(tracer.view_of(x).read()) for x in self.outputs]
             types = [value.type.with_requires_grad(True) for value in values]
+            self.made = [
+                (x, tracer.view_of(x))
+                for x in self.outputs
+                if isinstance(x, Proxy) and not self._is_passed_through(x)
+            ]
             block = self._derivative(types)
             node = builder().insert(
                 ops.custom_gradient,
@@ -223,16 +236,35 @@ class _Application:
             state=self._state,
             saved=self.context.saved_tensors,
         )
-        block = derivative.captured() if tracer.tape.backward_depth < _DEEPEST_BACKWARD else None
-        if block is not None and is_once:
+        may_capture = tracer.tape.backward_depth < _DEEPEST_BACKWARD
+        try:
+            if not may_capture or (block := derivative.captured()) is None:
+                self._refuse_inner_graph()
+                return derivative.called(self.backward)
+        finally:
+            for x, view in self.made:  # Undo `_state`.
+                x._view = view
+        if is_once:
             self._forbid_gradients(block)
-        return block or derivative.called(self.backward)
+        return block
+
+    def _refuse_inner_graph(self) -> None:
+        """A backward that is called gets copies, which have no history to differentiate."""
+        known = leaves_of([self.args, self.results])
+        for x in leaves_of(vars(self.context)):
+            if isinstance(x, Proxy) and not _among(x, known):
+                if self.tracer.type_of(x).requires_grad:
+                    name = self.cls.__name__
+                    raise Unsupported(f"{name} keeps a graph for a backward that has side effects")
 
     def _state(self, outputs: Sequence[Value]) -> Any:
         """The attributes of `ctx`, and the type of each result whose gradient is always zeros."""
         pairs = zip(self.outputs, outputs, strict=True)
-        own = {id(x): Proxy.of(allocate(value)) for x, value in pairs}
+        values = {id(x): value for x, value in pairs if not self._is_passed_through(x)}
+        own = {key: Proxy.of(allocate(value)) for key, value in values.items()}
         saved = tuple(own.get(id(x), x) for x in self.context.saved_tensors)
+        for x, view in self.made:  # However else backward reaches an output, it has its history.
+            x._view = _with_history(view, values[id(x)])
         zeros = [
             describe(self.tracer, x)
             if isinstance(x, torch.Tensor) and self.context.materializes_grads
@@ -248,9 +280,15 @@ class _Application:
         if _among(x, self.context.dirty_tensors):
             self.tracer.memory.write(view, value, taped=True)
             return x
-        shared = Storage(value, value.type, view.layout, origin=view).whole
+        shared = _with_history(view, value)
         shared.one_of_many = self.tracer.is_view(x) or _among(x, self.args)
+        if any(x is made for made, _ in self.made) and x._block is builder().block:  # type: ignore[attr-defined]
+            return rebind(x, shared, "apply")
         return Proxy.of(shared)
+
+    def _is_passed_through(self, x: torch.Tensor) -> bool:
+        """Whether this output is an input, which keeps its history: the caller gets a view."""
+        return _among(x, self.args) and not _among(x, self.context.dirty_tensors)
 
     def _forbid_gradients(self, block: Block) -> None:
         """Make it an error to differentiate the block's results by the incoming gradients."""

@@ -98,3 +98,21 @@ def test_a_later_write_to_a_copied_tensor_is_refused():
 
     with pytest.raises(autodiff.CompileError, match="on a `ctx` is changed in place"):
         autodiff.jit(fn, strict=True)(ones())
+
+
+def test_a_graph_that_forward_keeps_is_refused():
+    class Inner(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch.enable_grad():
+                ctx.x = x.clone().detach().requires_grad_()
+                ctx.y = ctx.x.sin()
+            return ctx.y.detach()
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.y.backward(grad)
+            return ctx.x.grad
+
+    with pytest.raises(autodiff.CompileError, match="keeps a graph"):
+        autodiff.jit(lambda x: Inner.apply(x), strict=True)(ones())
