@@ -7,7 +7,7 @@ from torch import nn
 
 import autodiff
 from tests.oracle import assert_like_eager
-from tests.passes.decompose.checks import leaf
+from tests.samples import leaf
 
 
 def first(count):
