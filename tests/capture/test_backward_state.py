@@ -292,3 +292,21 @@ class SavedInputReturned(torch.autograd.Function):
 @pytest.mark.parametrize("function", [OutputOnContext, SavedInputReturned])
 def test_tensors_on_a_context_have_eagers_history(function):
     assert_like_eager(lambda x: function.apply(x * 2) * 3, [leaf(3)], order=2)
+
+
+@pytest.mark.parametrize("source", [lambda x: x, torch.sin], ids=["an input", "a new tensor"])
+def test_a_tensor_that_forward_returns_twice(source):
+    class Fork(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return (source(x),) * 2
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return first + 10 * second
+
+    def fn(x):
+        first, second = Fork.apply(x * 2)
+        return first.exp() + 100 * second
+
+    assert_like_eager(fn, [leaf(3)], order=2)

@@ -174,9 +174,21 @@ class _Application:
             call(cls.setup_context, self.context, self.args, result)
             return result
 
+    def _told_apart(self, results: tuple[Any, ...]) -> tuple[Any, ...]:
+        """An input that is returned twice comes out as two views, each with its own gradient."""
+        apart: list[Any] = []
+        for x in results:
+            is_repeat = isinstance(x, torch.Tensor) and _among(x, apart)
+            is_marked = _among(x, self.context.non_differentiable)
+            if is_repeat and self._is_passed_through(x) and not is_marked:
+                with torch.no_grad(), self.tracer.resumed():
+                    x = x.view_as(x)
+            apart.append(x)
+        return tuple(apart)
+
     def capture(self) -> Any:
         tracer, result = self.tracer, self._forward()
-        self.results = _as_tuple(result)
+        self.results = self._told_apart(_as_tuple(result))
         tensors = {id(x): x for x in self.results if isinstance(x, torch.Tensor)}.values()
         self.outputs = [
             x
@@ -213,9 +225,7 @@ class _Application:
 
     def _derivative(self, types: list[TensorType]) -> Block:
         tracer, is_optional = self.tracer, len(types) > 1 and not self.context.materializes_grads
-        positions: dict[int, int] = {}
-        for at, x in enumerate(self.results):
-            positions.setdefault(id(x), at)
+        positions = {id(x): at for at, x in enumerate(self.results)}  # As in eager, the last wins.
         rule = _Backward(
             self.backward,
             self.is_generated,
