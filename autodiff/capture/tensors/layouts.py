@@ -10,7 +10,7 @@ import torch
 from autodiff.ir.errors import ShapeError
 from autodiff.ir.estimates import example_size
 from autodiff.ir.facts import SizeFacts
-from autodiff.ir.sizes import Size, contiguous_strides, product, symbols_of
+from autodiff.ir.sizes import Size, contiguous_strides, hint_of, product, symbols_of
 
 Order = tuple[int, ...]
 """Dimensions, from the outermost in memory to the innermost."""
@@ -50,10 +50,10 @@ class Layout(NamedTuple):
             return True
         expected: Size = 1
         for dim in reversed(order):
-            if self.sizes[dim] != 1:
-                if not _same(facts, self.strides[dim], expected):
-                    return False
+            if self.sizes[dim] != 1 and _same(facts, self.strides[dim], expected):
                 expected = expected * self.sizes[dim]
+            elif not _is_one(facts, self.sizes[dim]):
+                return False
         return True
 
     def is_dense(self, facts: SizeFacts) -> bool:
@@ -72,7 +72,9 @@ class Layout(NamedTuple):
         for size, stride in zip(reversed(self.sizes), reversed(self.strides), strict=True):
             if runs and (size == 1 or _same(facts, stride, runs[-1][0] * runs[-1][1])):
                 runs[-1] = runs[-1][0] * size, runs[-1][1]
-            elif runs and runs[-1][0] == 1:
+            elif runs and _is_one(facts, size):
+                runs[-1] = runs[-1][0] * size, runs[-1][1]
+            elif runs and _is_one(facts, runs[-1][0]):
                 runs[-1] = size, stride
             else:
                 runs.append((size, stride))
@@ -110,6 +112,11 @@ def _same(facts: SizeFacts, left: Size, right: Size) -> bool:
         return True
     backed = all(symbol.hint is not None for symbol in symbols_of(left, right))
     return facts.equal(left, right) if backed else facts.proves_equal(left, right)
+
+
+def _is_one(facts: SizeFacts, size: Size) -> bool:
+    """Guarded if so. That it is not 1 is guarded only where it shows: see `RivalLayouts`."""
+    return hint_of(size) == 1 and facts.equal(size, 1)
 
 
 def _sort_dims(sizes: Sequence[Size], all_strides: Sequence[Sequence[Size]]) -> Order:

@@ -1,4 +1,4 @@
-"""Layouts that depend on the way the run goes, as when one arm gives a transposed tensor.
+"""Layouts that depend on the run, as when one arm gives a transposed tensor, or a size is 1.
 
 Capture works with one layout for each tensor. When it ends, this works out the others: for the
 results, which must have eager's strides, and for whatever capture decided by looking at strides.
@@ -18,8 +18,10 @@ from autodiff.capture.tensors.layouts import Layout, Order
 from autodiff.capture.tensors.memory import Storage, View
 from autodiff.capture.tensors.views import layout_after
 from autodiff.ir import ops
+from autodiff.ir.builder import Builder, builder, facts
 from autodiff.ir.graph import Value
 from autodiff.ir.ordering import operands_first
+from autodiff.ir.sizes import Size, hint_of
 
 _MOST_COMBINATIONS = 256
 
@@ -59,16 +61,19 @@ class RivalLayouts:
     def rely_on(
         self, view: View, question: Callable[[Layout], Hashable], alias: View | None = None
     ) -> None:
-        if view.storage.follows_a_choice:
+        if view.storage.follows_a_choice or _possible_ones(view):
             self._reliances.append(Reliance(view, question, alias))
 
     # At its end.
 
     def check_reliances(self) -> None:
-        for view, question, alias in self._reliances if self._exist else ():
+        for view, question, alias in self._reliances:
             if alias is not None and not (view.storage.root.written or alias.storage.root.written):
                 continue
-            if any(question(layout) != question(view.layout) for layout in self._possible(view)):
+            if alias is None or alias.storage.root is not view.storage.root:
+                _rule_out_ones(view)
+            rivals = self._possible(view) if self._exist else []
+            if any(question(layout) != question(view.layout) for layout in rivals):
                 raise Unsupported("it relies on strides that depend on a run-time branch or loop")
 
     def rival_orders(self, storage: Storage) -> dict[int, Order]:
@@ -146,6 +151,23 @@ class RivalLayouts:
             case = tuple(known[storage] for storage in chosen)
             layouts[case] = _layout_of(view, known)._replace(offset=None)
         return Outcomes(chosen, layouts)
+
+
+def _possible_ones(view: View) -> list[Size]:
+    """The sizes that may be 1 in some call, which would make a strided view contiguous."""
+    symbolic = [size for size in view.layout.sizes if not isinstance(size, int)]
+    if not symbolic or view.layout.strides == Layout.dense(view.layout.sizes).strides:
+        return []
+    return [size for size in symbolic if not facts().proves_at_most(2, size)]
+
+
+def _rule_out_ones(view: View) -> None:
+    for size in _possible_ones(view):
+        if hint_of(size) is not None:
+            facts().equal(size, 1)  # For its guard.
+        elif view.block is builder().block or view.block.node is not None:
+            with Builder(view.block, builder().location):
+                ops.assert_(ops.ne(size, 1), message="a size of 1 makes a view of what is a copy")
 
 
 def _operands(storage: Storage) -> Sequence[View]:

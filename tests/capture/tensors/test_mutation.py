@@ -260,3 +260,33 @@ def test_what_eager_refuses_is_refused(function):
     with pytest.raises(RuntimeError) as raised:
         autodiff.jit(function, strict=True)(leaf(3, 3))
     assert str(expected.value) in str(raised.value)
+
+
+def writes_through_contiguous(x):
+    y = x[3:] * 1
+    y.T.contiguous().add_(1)
+    return y
+
+
+def writes_through_flatten(x):
+    y = x[3:] * 1
+    y[:, :2].flatten().add_(1)
+    return y
+
+
+@cases(writes_through_contiguous, writes_through_flatten)
+@pytest.mark.parametrize("lengths", [(9, 10, 4), (9, 4, 10)])
+def test_size_of_one_makes_a_view_of_a_copy(function, lengths):
+    assert_agrees(function, *(lambda n=n: (leaf(n, 3),) for n in lengths))
+
+
+def test_one_row_that_data_picks_makes_a_view_of_a_copy():
+    def masked(x, mask):
+        y = x[mask]
+        y.T.contiguous().add_(1)
+        return y
+
+    compiled, x = autodiff.jit(masked), torch.zeros(6, 3)
+    assert compiled(x, torch.arange(6) < 2).sum() == 0
+    with pytest.warns(UserWarning, match="a size of 1"):
+        assert compiled(x, torch.arange(6) < 1).sum() == 3
