@@ -6,11 +6,13 @@ Python may be told that it does only if it does on every path.
 from __future__ import annotations
 
 from autodiff.capture.control.copies import Aliased
-from autodiff.capture.control.templates import Mismatch
+from autodiff.capture.tensors.host import FirstStepOnly
 from autodiff.ir import ops
 from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.ops.control import Loop
 from autodiff.ir.ordering import operands_first
+
+_DEPENDS = "it asks whether a tensor requires a gradient, which depends on the step or the path"
 
 
 class Doubts:
@@ -32,8 +34,8 @@ class Doubts:
             return
         node = cause.node or cause.block.node
         if node is None or (in_loop and cause.block is not cause.block.graph.block):
-            raise _mismatch()
-        error = Aliased("whether a tensor requires a gradient depends on a run-time branch or loop")
+            raise FirstStepOnly(_DEPENDS)
+        error = Aliased(_DEPENDS)
         error.branch = node.location
         raise error
 
@@ -42,7 +44,7 @@ class Doubts:
         for carried, updated in zip(body.parameters[1:], body.results[1:], strict=False):
             if carried in self._seen and self._causes[carried] is None:
                 if not updated.type.requires_grad or self._cause(updated) is not None:
-                    raise _mismatch()
+                    raise FirstStepOnly(_DEPENDS)
 
     def _cause(self, asked: Value) -> Value | None:
         for value in operands_first([asked], self._taped_sources, self._seen):
@@ -75,7 +77,3 @@ class Doubts:
         if node in self._always_stepping:
             return [loop.updated[at]]
         return [loop.updated[at], loop.initials[at]]
-
-
-def _mismatch() -> Mismatch:
-    return Mismatch("requires_grad", "True", "False")

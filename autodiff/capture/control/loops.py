@@ -18,7 +18,7 @@ from autodiff.capture.objects import iteration
 from autodiff.capture.objects.guards import is_library_file
 from autodiff.capture.objects.steps import Lazy, Steps, is_long_table, is_rollable, steps_of
 from autodiff.capture.rewriting.liveness import Exits, Site
-from autodiff.capture.tensors.host import Unsupported
+from autodiff.capture.tensors.host import FirstStepOnly, Unsupported
 from autodiff.ir.errors import Location
 
 if TYPE_CHECKING:
@@ -253,7 +253,7 @@ class SourceLoop:
 
 def _may_settle(error: BaseException | None) -> bool:
     """Whether the steps might be alike after the first few."""
-    return isinstance(error, (Mismatch, Exception))
+    return isinstance(error, (Mismatch, FirstStepOnly, Exception))
 
 
 def _last_may_differ(error: BaseException, first: int, count: Any) -> bool:

@@ -20,6 +20,10 @@ class Unsupported(BaseException):
         self.reason, self.needs = reason, needs
 
 
+class FirstStepOnly(Unsupported):
+    """A loop's body cannot do this, but it may not have to once a first step is peeled off."""
+
+
 class Source(NamedTuple):
     """Where an object that capture did not make comes from.
 

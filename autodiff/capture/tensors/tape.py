@@ -9,7 +9,7 @@ import torch
 
 from autodiff.capture.tensors import writes
 from autodiff.capture.tensors.handlers import handles
-from autodiff.capture.tensors.host import Source, Unsupported
+from autodiff.capture.tensors.host import FirstStepOnly, Source, Unsupported
 from autodiff.capture.tensors.memory import (
     Storage,
     allocate,
@@ -84,7 +84,8 @@ def requires_grad_(tracer: Tracer, x: torch.Tensor, requires_grad: bool = True) 
         return writes.rebind(x, view.detached(), "requires_grad_(False)")
     if not isinstance(x, Proxy):
         if view.storage.written or builder().block is not tracer.graph.block:
-            raise Unsupported("an argument starts to require a gradient in a loop or after a write")
+            reason = "an argument starts to require a gradient in a loop or after a write"
+            raise FirstStepOnly(reason)
         tracer.inputs.start_requiring_grad(view.storage)
         return x
     if view.parent is not None:

@@ -73,3 +73,14 @@ def test_answer_that_holds_on_every_path_keeps_the_branch():
         return h * 2 if h.requires_grad else h
 
     assert "prim::If" in str(autodiff.trace(scaled, torch.ones(3), leaf(3)))
+
+
+def test_argument_that_the_first_step_tapes():
+    def climb(z, w):
+        for _ in range(40):
+            z = z.requires_grad_()
+            (slope,) = torch.autograd.grad((z * w).sin().sum(), z, create_graph=True)
+            z = z + 0.01 * slope
+        return z
+
+    assert_like_eager(climb, (torch.randn(3), leaf(3)))
