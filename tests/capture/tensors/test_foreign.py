@@ -159,6 +159,11 @@ def pack(x):
             torch.clone,
             "does not check",
         ),
+        (
+            lambda x: torch.segment_reduce(x, "sum", offsets=LENGTHS.cumsum(0)),
+            torch.clone,
+            "does not check",
+        ),
     ],
 )
 def test_op_that_trusts_its_lengths_is_never_run_on_made_up_ones(function, prepare, reason):
