@@ -1,5 +1,7 @@
 """Modules with full backward hooks and backward pre-hooks."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -92,9 +94,9 @@ def test_pre_hook_drops_a_gradient(jit):
     module, x, y = nn.Identity(), leaf(3), leaf(3)
     module.forward = lambda: (x * 2, y * 3)
     module.register_full_backward_pre_hook(lambda module, outs: (None, outs[0] + outs[1]))
-    with pytest.warns(UserWarning, match="no inputs require gradients"):
+    with warnings.catch_warnings(record=True, action="always") as caught:  # Up to torch 2.13.
         jit(lambda: sum(module()).sum())().backward()
-    return x.grad, y.grad
+    return x.grad, y.grad, ["no inputs require gradients" in str(w.message) for w in caught]
 
 
 @scenario
