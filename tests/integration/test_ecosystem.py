@@ -1,6 +1,7 @@
 """Compiled modules beside the rest of PyTorch."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -100,3 +101,22 @@ def test_a_scaled_step_under_autocast_updates_the_float32_weights():
         scaler.step(optimizer)
     assert not torch.equal(models[1][0].weight, model[0].weight)
     torch.testing.assert_close(*(each.state_dict() for each in models), rtol=2e-2, atol=1e-2)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_forked_workers_call_and_compile_after_the_parent_used_its_threads():
+    def features(x):
+        return (x.sin() * 2).softmax(-1)
+
+    compiled, rows = autodiff.jit(features, strict=True), torch.randn(512, 1024)
+    compiled(rows)
+    lengths = [512, 500, 300]
+    loader = torch.utils.data.DataLoader(
+        lengths,
+        batch_size=None,
+        collate_fn=lambda length: compiled(rows[:length]),
+        num_workers=2,
+        timeout=120,
+        multiprocessing_context="fork",
+    )
+    torch.testing.assert_close(list(loader), [features(rows[:length]) for length in lengths])
