@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from autodiff.capture.tensors.arguments import leaves_of
 from autodiff.capture.tensors.choices import Label, choice_of
 from autodiff.capture.tensors.memory import Storage, View
 from autodiff.capture.tensors.views import Step
@@ -151,10 +152,5 @@ def _can_be_remade(view: View) -> bool:
     top = builder().graph.block
     if base.whole.block is not top and base.external is None:
         return False
-    sizes = [size for step in steps for size in _flattened(step.args) if isinstance(size, Expr)]
+    sizes = [size for step in steps for size in leaves_of(step.args) if isinstance(size, Expr)]
     return view.block is top or all(hint_of(size) is not None for size in sizes)
-
-
-def _flattened(arguments: tuple[object, ...]) -> list[object]:
-    parts = [item if isinstance(item, (tuple, list)) else [item] for item in arguments]
-    return [item for part in parts for item in part]

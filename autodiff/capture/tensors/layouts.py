@@ -40,6 +40,11 @@ class Layout(NamedTuple):
         return _sort_dims(self.sizes, [self.strides])
 
     @property
+    def is_row_major(self) -> bool:
+        """Whether the strides are spelled as a contiguous tensor's. It adds no guard."""
+        return self.strides == contiguous_strides(self.sizes)
+
+    @property
     def overlaps_itself(self) -> bool:
         pairs = zip(self.sizes, self.strides, strict=True)
         return 0 not in self.sizes and any(size != 1 and stride == 0 for size, stride in pairs)
@@ -70,9 +75,9 @@ class Layout(NamedTuple):
             return Layout(tuple(sizes), contiguous_strides(sizes), self.offset)
         runs: list[tuple[Size, Size]] = []  # Evenly spaced elements, innermost first.
         for size, stride in zip(reversed(self.sizes), reversed(self.strides), strict=True):
-            if runs and (size == 1 or _same(facts, stride, runs[-1][0] * runs[-1][1])):
-                runs[-1] = runs[-1][0] * size, runs[-1][1]
-            elif runs and _is_one(facts, size):
+            if runs and (
+                size == 1 or _same(facts, stride, runs[-1][0] * runs[-1][1]) or _is_one(facts, size)
+            ):
                 runs[-1] = runs[-1][0] * size, runs[-1][1]
             elif runs and _is_one(facts, runs[-1][0]):
                 runs[-1] = size, stride
@@ -149,7 +154,7 @@ def pointwise_order(sizes: Sequence[Size], operands: Sequence[Layout]) -> Order 
     """The layout that eager gives the result of a pointwise op."""
     rank = len(sizes)
     operands = [operand for operand in operands if len(operand.sizes) <= rank]
-    if rank < 2 or all(x.strides == contiguous_strides(x.sizes) for x in operands):
+    if rank < 2 or all(x.is_row_major for x in operands):
         return None
     broadcast = []
     for operand in operands:

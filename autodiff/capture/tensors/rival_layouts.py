@@ -156,7 +156,7 @@ class RivalLayouts:
 def _possible_ones(view: View) -> list[Size]:
     """The sizes that may be 1 in some call, which would make a strided view contiguous."""
     symbolic = [size for size in view.layout.sizes if not isinstance(size, int)]
-    if not symbolic or view.layout.strides == Layout.dense(view.layout.sizes).strides:
+    if not symbolic or view.layout.is_row_major:
         return []
     return [size for size in symbolic if not facts().proves_at_most(2, size)]
 

@@ -212,8 +212,7 @@ class Tracer:
 
     def begin_choice(self, stand_in: torch.Tensor) -> None:
         """`stand_in` is what a step of a loop starts with."""
-        storage = self.storage_of(stand_in)
-        storage.choice = Choice(stand_in=storage)
+        self.storage_of(stand_in).choice = Choice()
 
     def record_choice(
         self,

@@ -68,7 +68,7 @@ def wrap_subscript(
 
 def _gathering(sources: list[View], operands: Sequence[Any], result: Value) -> Arrangement | None:
     """How indexing by tensors lays out its result. None if that is surely contiguous."""
-    if not any(x.storage.follows_a_choice or not _is_plain(x.layout) for x in sources):
+    if not any(x.storage.follows_a_choice or not x.layout.is_row_major for x in sources):
         return None
     sliced, indices = index_tensors(*operands)
     steps = steps_between(operands[0], sliced)
@@ -85,10 +85,6 @@ def _gathering(sources: list[View], operands: Sequence[Any], result: Value) -> A
         return gathered_order(result.sizes, source, given)
 
     return Arrangement(sources, rule)
-
-
-def _is_plain(layout: Layout) -> bool:
-    return layout.strides == Layout.dense(layout.sizes).strides
 
 
 def view_or_copy(tracer: Tracer, entry: Decomposition, source: View, value: Value) -> View:
