@@ -7,12 +7,13 @@ needs a bound measures what a plan compiles to, and asks again with another allo
 import contextlib
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from autodiff.ir import ops
 from autodiff.ir.control import Loop
-from autodiff.ir.errors import UndecidableError
+from autodiff.ir.errors import Location, UndecidableError
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.registry import CONSTANT, KERNEL, POINTWISE, PRODUCT, VIEW
 from autodiff.ir.sizes import Size, Symbol, substitute, symbols_of
@@ -27,11 +28,13 @@ from autodiff.passes.loops.condense import condensable_stacks, condense_stacks
 from autodiff.passes.loops.counting import count_trips
 from autodiff.passes.loops.hoist import hoist_invariants
 from autodiff.passes.pipeline import Pipeline
+from autodiff.passes.recomputation import UNCACHED_BYTES, block_length
 from autodiff.passes.segments import can_run_again, choose_segments, fence_segments, make_segment
 from autodiff.passes.stages import CLEAN_UP
 
 _MOST_BATCHED = 48 << 20  # What a loop's work may take for all steps at once, with no budget.
 _CHUNK_BYTES = 24 << 20  # A longer chunk would be no faster.
+_LARGE_STATES = UNCACHED_BYTES // 4  # Of all steps. A step may tape a few times its state.
 _EAGER_SHARE = 8  # One part in this many of what a loop makes is less than eager saves of it.
 _COPY_SHARE = 16  # A private copy of an input may take one part in this many of the allowance.
 _STACK_SHARE = 8  # And a stack that could be condensed, one in this many.
@@ -62,11 +65,14 @@ class MemoryPlanner:
         counted = [loop for loop in loops_in(graph.block) if loop.is_counted]
         sizes = [*(loop.trips * _batched(loop) for loop in counted), *map(_condensable, counted)]
         self._batched = [size for size in sizes if size != 0]
+        active = (loop for loop in counted if _is_active(loop.node))
+        self._states = [loop.trips * sum(map(_size_of, loop.carried)) for loop in active]
 
     @property
     def may_need_chunks(self) -> bool:
         """With no budget, at any sizes."""
-        return any(not isinstance(size, int) or size > _MOST_BATCHED for size in self._batched)
+        limits = [(self._batched, _MOST_BATCHED), (self._states, _LARGE_STATES)]
+        return any(not isinstance(n, int) or n > most for sizes, most in limits for n in sizes)
 
     @property
     def tapes_unknown_trips(self) -> bool:
@@ -78,6 +84,27 @@ class MemoryPlanner:
         if allowance is None and all(_number(n, symbols) <= _MOST_BATCHED for n in self._batched):
             return MemoryPlan()
         return _PlanDraft(self._prepared, symbols).finish(allowance)
+
+    def recomputing(self, plan: MemoryPlan, symbols: Mapping[Symbol, int], f: Graph) -> MemoryPlan:
+        """The plan, but for the loops that are faster run again than taped as in its `f`."""
+        number = functools.partial(_number, symbols=symbols)
+        if all(number(size) <= _LARGE_STATES for size in self._states):
+            return plan  # As it would with sizes that are fixed.
+        taped, chunkings = Counter[Location | None](), dict(plan.loops)
+        for tape in map(_viewed, f.outputs[len(self._graph.outputs) :]):
+            if tape.node is not None and tape.op is ops.loop:
+                taped[tape.node.location] += number(_size_of(tape))
+        if max(taped.values(), default=0) < UNCACHED_BYTES:
+            return plan
+        for at, loop in enumerate(loops_in(self._prepared.block)):
+            is_outermost = loop.node.block is self._prepared.block
+            if is_outermost and _is_free(loop) and can_run_again(loop.node):
+                state, tapes = number(sum(map(_size_of, loop.carried))), taped[loop.node.location]
+                if not _depends_on_data(loop) and (
+                    most := block_length(loop, state, tapes, number)
+                ):
+                    chunkings[at] = Chunking(_chunk_length(loop, most, number(loop.trips)), True)
+        return plan._replace(loops=tuple(sorted(chunkings.items())))
 
     def apply(self, plan: MemoryPlan) -> Graph:
         """A graph that computes the same, to be optimised and differentiated."""
@@ -172,8 +199,7 @@ class _PlanDraft:
         made, inner = state + self._made(loop.body.nodes), self._loops(loop.body, None)
         batched = _number(_batched(loop), self._symbols) if loop.is_counted else 0
         whole = trips * (made + inner) if taped else trips * batched + made + inner
-        is_fixed = not {"chunks", "recompute"}.isdisjoint(loop.node.attributes)
-        is_free = loop.is_counted and not is_fixed and trips > 1
+        is_free = _is_free(loop) and trips > 1
         is_open = _depends_on_data(loop)
         nests_open = any(map(_depends_on_data, loops_in(loop.body)))
         if share is None or (whole <= share and not (is_open or nests_open)):
@@ -262,6 +288,11 @@ def _trains(graph: Graph) -> bool:
 
 def _is_active(node: Node) -> bool:
     return any(value.type.requires_grad for value in node.outputs)
+
+
+def _is_free(loop: Loop) -> bool:
+    """Whether a plan may cut it into chunks."""
+    return loop.is_counted and {"chunks", "recompute"}.isdisjoint(loop.node.attributes)
 
 
 def _depends_on_data(loop: Loop) -> bool:

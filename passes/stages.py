@@ -13,6 +13,7 @@ from autodiff.passes.expand import expand_for_kernels, runs_as_kernel
 from autodiff.passes.fusion.fuse import fuse
 from autodiff.passes.halos import share_halos
 from autodiff.passes.in_place import update_in_place
+from autodiff.passes.loops.accumulators import restart_inner_sums
 from autodiff.passes.loops.analysis import has_loops
 from autodiff.passes.loops.batch import batch_before_loops
 from autodiff.passes.loops.carried import simplify_loop_outputs, stack_written_buffers
@@ -25,6 +26,7 @@ from autodiff.passes.loops.sink import sink_after_loops
 from autodiff.passes.loops.sums import sum_after_loops
 from autodiff.passes.pipeline import Pipeline
 from autodiff.passes.simplify import simplify, update_slices
+from autodiff.passes.thin_products import spell_out_thin_products, spell_out_tiny_products
 from autodiff.passes.widen import widen_long_sums
 
 CLEAN_UP = Pipeline(
@@ -39,6 +41,7 @@ LOOPS = Pipeline(
     hoist_views_out_of_branches,
     stack_written_buffers,
     simplify_loop_outputs,
+    spell_out_tiny_products,
     batch_before_loops,
     sum_after_loops,  # Before sinking, which would keep each step's product only to add them up.
     sink_after_loops,
@@ -51,9 +54,11 @@ OPTIMIZE = Pipeline(CLEAN_UP, LOOPS)
 
 _FINISH = Pipeline(
     widen_long_sums,  # After the loop rewrites, which make the sums.
+    restart_inner_sums,
     hoist_out_of_branches,
     flatten_small_branches,
     pair_convolution_gradients,
+    spell_out_thin_products,  # After the loop rewrites, which join the steps' products into one.
     update_slices,  # After the loop rewrites, which look for the scatters into zeros.
 )
 

@@ -15,6 +15,7 @@ from autodiff.backends.compile import Executable
 from autodiff.backends.diagnostics import Diagnostics
 from autodiff.backends.interpreter import Environment
 from autodiff.backends.peak import memory_use
+from autodiff.backends.strides import ANY_ORDER
 from autodiff.collector import CompiledOnFirstUse, collector_paused
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder
@@ -110,7 +111,9 @@ class CompiledGraph:
     def _choose(self, symbols: Mapping[Symbol, int]) -> PlannedGraph:
         with collector_paused(), self._lock:
             if self._budget is None:
-                return self._with_plan(self._planner.plan(symbols), symbols)
+                plain = self._planner.plan(symbols)
+                f = self._with_plan(plain, symbols).unfused_f
+                return self._with_plan(self._planner.recomputing(plain, symbols, f), symbols)
 
             def peak_of(plan: MemoryPlan) -> int:
                 return self._with_plan(plan, symbols).peak_assuming(symbols, _ASSUMED[0])
@@ -147,9 +150,9 @@ class PlannedGraph:
     ) -> None:
         may_tape = memory_budget is None
         split = self._split = split_like_eager(graph, overwritten, planned, uncopied, may_tape)
-        self.parts = split.parts
+        self.parts, self.unfused_f = split.parts, split.f
         orders = list(output_orders or [None] * split.real_outputs)
-        more = [None] * (len(split.f.outputs) - split.real_outputs)
+        more = [ANY_ORDER] * (len(split.f.outputs) - split.real_outputs)
         self._plain = functools.cache(
             lambda: Executable(taped_for_inference(split.plain), orders, diagnostics)
         )

@@ -60,9 +60,14 @@ class Launcher(ABC, Generic[Artifact, Plan]):
     def __init__(self, call: NativeCall) -> None:
         self.call, self.name = call, call.diagnostics.label
         self.profiler_label = f"autodiff::{self.name}"
-        self.specializations = Specializations(call.graph, call.orders, self.compile)
+        self.specializations = Specializations(
+            call.graph, call.orders, self.restructure, self.compile
+        )
         self.plans: dict[Any, Plan | None] = {}
         self.is_usable = True
+
+    def restructure(self, program: Program) -> None:
+        """Change the description to one that computes the same, and suits the device better."""
 
     @abstractmethod
     def compile(self, program: Program) -> Artifact: ...

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from autodiff.backends.interpreter import Environment
-from autodiff.backends.strides import Order, OutputLayout, dense_strides, stride_pattern
+from autodiff.backends.strides import ANY_ORDER, Order, OutputLayout, dense_strides, stride_pattern
 from autodiff.collector import collector_paused
 from autodiff.ir import switches
 from autodiff.ir.estimates import expecting
@@ -37,6 +37,12 @@ class Specialization(NamedTuple, Generic[Artifact]):
     outputs: list[OutputLayout]
 
 
+class _Compiled(NamedTuple, Generic[Artifact]):
+    artifact: Artifact
+    strides: Strides  # Of the inputs.
+    orders: list[Order]  # Of the outputs.
+
+
 class Specializations(Generic[Artifact]):
     """`inputs` are the graph's, then its tensor `constants`. The caller gives `outer_symbols`.
 
@@ -47,10 +53,12 @@ class Specializations(Generic[Artifact]):
         self,
         graph: Graph,
         orders: Sequence[Order],
+        restructure: Callable[[Program], None],
         build: Callable[[Program], Artifact],
         runs: bool = True,
     ) -> None:
-        self._graph, self._orders, self._build = graph, orders, build
+        self._graph, self._orders = graph, orders
+        self._restructure, self._build = restructure, build
         self._runs = runs  # Code that is only measured may be given sizes that no call has.
         constants = tensor_constants(graph)
         self.constants = [value.node.attributes["value"] for value in constants if value.node]
@@ -71,7 +79,7 @@ class Specializations(Generic[Artifact]):
             for kind in self.types
             if not self._settled_sizes.isdisjoint(kind.sizes)
         }
-        self._artifacts: dict[Any, tuple[Artifact, Strides]] = {}
+        self._artifacts: dict[Any, _Compiled[Artifact]] = {}
         self._layouts: set[Any] = set()
 
     def choose(
@@ -106,18 +114,18 @@ class Specializations(Generic[Artifact]):
             given or contiguous_strides(frame.sizes(v.sizes)) for v, given in pairs
         ]
         key = self._patterns(frame, actual), scale, empty
-        artifact, declared = self._artifacts.get(key) or (None, _with_symbols(key[0]))
+        compiled = self._artifacts.get(key)
+        declared = compiled.strides if compiled else _with_symbols(key[0])
         for stride, number in zip(chain(*declared), chain(*actual), strict=True):
             for symbol in symbols_of(stride):
                 frame.symbols.setdefault(symbol, number)
-        if artifact is None:
-            artifact = self._compile(declared, frame.symbols, empty)
-            self._artifacts[key] = artifact, declared
+        if compiled is None:
+            compiled = self._artifacts[key] = self._compile(declared, frame.symbols, empty)
         layouts = [
             _layout(frame.sizes(value.sizes), order, value.dtype)
-            for value, order in zip(self._graph.outputs, self._orders, strict=True)
+            for value, order in zip(self._graph.outputs, compiled.orders, strict=True)
         ]
-        return Specialization(artifact, frame.symbols, layouts)
+        return Specialization(compiled.artifact, frame.symbols, layouts)
 
     def _patterns(self, frame: Environment, actual: Sequence[Any]) -> Any:
         """The strides to specialise for; None for one that is passed at run time."""
@@ -130,15 +138,23 @@ class Specializations(Generic[Artifact]):
         self._layouts.add(patterns)
         return patterns
 
-    def _compile(self, strides: Strides, symbols: dict[Symbol, int], empty: Set[Size]) -> Artifact:
+    def _compile(
+        self, strides: Strides, symbols: dict[Symbol, int], empty: Set[Size]
+    ) -> _Compiled[Artifact]:
         with collector_paused(), expecting(symbols):
             graph = _emptied(self._graph.copy(), empty) if empty else self._graph
             program = lower(graph, strides, self._output_strides)
+            outputs = list(zip(program.outputs, graph.outputs, self._orders, strict=True))
+            for buffer, value, order in outputs:
+                if order == ANY_ORDER and buffer.sizes == value.sizes:
+                    program.orders[buffer] = list(range(value.rank))
+            self._restructure(program)
             if switches.verifies() and self._runs:
                 values = *graph.inputs, *tensor_constants(graph), *graph.outputs
                 spans = map(_span, values, (*strides, *self._output_strides))
                 verify_program(program, list(spans), symbols)
-            return self._build(program)
+            orders = [program.orders.get(buffer, order) for buffer, _, order in outputs]
+            return _Compiled(self._build(program), strides, orders)
 
 
 def _layout(sizes: tuple[Any, ...], order: Order, dtype: torch.dtype) -> OutputLayout:

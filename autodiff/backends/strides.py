@@ -10,6 +10,9 @@ from autodiff.ir.sizes import Size, contiguous_strides
 Order = Sequence[int] | None
 """Dimensions from the outermost in memory to the innermost; None for a contiguous tensor."""
 
+ANY_ORDER: Order = ()
+"""For a tensor that only generated code will read: the back end chooses."""
+
 
 class OutputLayout(NamedTuple):
     sizes: tuple[int, ...]
@@ -21,7 +24,7 @@ class OutputLayout(NamedTuple):
 
 
 def dense_strides(sizes: Sequence[Size], order: Order) -> tuple[Size, ...]:
-    if order is None:
+    if not order:
         return contiguous_strides(sizes)
     by_dim = dict(zip(order, contiguous_strides([sizes[dim] for dim in order]), strict=True))
     return tuple(by_dim[dim] for dim in range(len(sizes)))

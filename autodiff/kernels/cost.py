@@ -3,14 +3,26 @@
 Every scheduler counts from here, and instructions are counted from each op's declared `cost`.
 """
 
+from collections.abc import Iterator
+
 from autodiff.ir.estimates import estimate
 from autodiff.ir.ops.registry import Op
 from autodiff.ir.sizes import product
-from autodiff.kernels.description import Nest, Product, Repeat, Statement, bodies, in_order
+from autodiff.kernels.description import (
+    Nest,
+    Product,
+    Repeat,
+    Scalar,
+    Statement,
+    bodies,
+    index_values,
+    own_accesses,
+)
 
 LANES = 16
 _PER_CYCLE = 2  # Vector instructions.
 _PACKING_ROWS = 4  # Packing a matrix takes as long as multiplying this many rows by it.
+_LANE_BY_LANE = 3 * LANES // 2  # Instructions, to gather or scatter a vector.
 _TYPICAL_TRIPS = 64  # Of a loop that has a condition.
 
 
@@ -20,14 +32,24 @@ def points(statement: Nest | Product) -> int:
 
 def instructions(nest: Nest) -> int:
     """About how many the nest takes for each vector of points."""
-    costs = (item.op.cost if isinstance(item.op, Op) else 1 for item in in_order(nest.roots))
-    return sum(costs) + len(nest.stores)
+    return sum(map(cost_of, nest.scalars)) + len(nest.stores)
+
+
+def cost_of(item: Scalar) -> int:
+    return item.op.cost if isinstance(item.op, Op) else 1
+
+
+def _uneven_accesses(nest: Nest) -> int:
+    """Those that data place anew at every point."""
+    indices = (index_values([access.offset]) for access in own_accesses(nest))
+    return sum(any(value.symbols.issuperset(nest.axes) for value in each) for each in indices)
 
 
 def work(statement: Statement) -> int:
     """A rough count of processor cycles."""
     if isinstance(statement, Nest):
-        return (points(statement) // LANES + 1) * (instructions(statement) // _PER_CYCLE + 1)
+        each = instructions(statement) + _LANE_BY_LANE * _uneven_accesses(statement)
+        return (points(statement) // LANES + 1) * (each // _PER_CYCLE + 1)
     if isinstance(statement, Product):
         batch, rows, columns, inner = (estimate(axis.extent) for axis in statement.axes)
         multiply_adds = batch * (rows + _PACKING_ROWS) * max(columns, LANES) * inner
@@ -36,5 +58,21 @@ def work(statement: Statement) -> int:
     if not isinstance(statement, Repeat):
         return max(inside)
     prologue, step = inside
-    trips = estimate(statement.index.extent)
-    return prologue + step * (trips if statement.condition is None else min(trips, _TYPICAL_TRIPS))
+    return prologue + step * trips(statement)
+
+
+def trips(loop: Repeat) -> int:
+    most = estimate(loop.index.extent)
+    return most if loop.condition is None else min(most, _TYPICAL_TRIPS)
+
+
+def runs_of_leaves(body: list[Statement], runs: int = 1) -> Iterator[tuple[Nest | Product, int]]:
+    """Each nest and product, with about how often it runs."""
+    for statement in body:
+        if isinstance(statement, (Nest, Product)):
+            yield statement, runs
+        for inner in bodies(statement):
+            if isinstance(statement, Repeat) and inner is statement.body:
+                yield from runs_of_leaves(inner, runs * max(trips(statement), 1))
+            else:
+                yield from runs_of_leaves(inner, runs)

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
-from attrs import Factory, define
+from attrs import Factory, define, evolve, field
 
 from autodiff.ir.errors import Failure
 from autodiff.ir.graph import constant_key
@@ -35,19 +35,36 @@ class Axis(Symbol):
 
     __slots__ = ("extent",)
 
-    def __init__(self, name: str, extent: Size) -> None:
-        super().__init__(name, 0, extent - 1)
+    def __init__(self, name: str, extent: Size, hint: int | None = None) -> None:
+        super().__init__(name, 0, extent - 1, hint)
         self.extent = extent
+
+
+def domain_of(sizes: Sequence[Size]) -> tuple[tuple[Axis, ...], tuple[Size, ...]]:
+    """New axes for a shape, and its index. A dimension of size 1 needs none."""
+    axes = [None if size == 1 else Axis(f"i{at}", size) for at, size in enumerate(sizes)]
+    return tuple(filter(None, axes)), tuple(0 if axis is None else axis.size for axis in axes)
 
 
 class Computed(Symbol):
     """An index that comes from data. `value` clamps it, so no address can leave its buffer."""
 
-    __slots__ = ("value",)
+    __slots__ = ("__weakref__", "value")
 
     def __init__(self, value: Scalar, high: Size) -> None:
         super().__init__("index", 0, high)
         self.value = value
+
+
+_indices: weakref.WeakValueDictionary[Any, Computed] = weakref.WeakValueDictionary()
+
+
+def computed(value: Scalar, high: Size) -> Computed:
+    """Equal indices are one symbol, so that equal addresses are equal expressions."""
+    found = _indices.get((id(value), high))
+    if found is None:
+        found = _indices[id(value), high] = Computed(value, high)
+    return found
 
 
 @define(eq=False)
@@ -56,6 +73,7 @@ class Buffer:
 
     dtype: torch.dtype
     length: Size  # In elements. Unused for a program's inputs and outputs.
+    sizes: tuple[Size, ...] = ()  # From the outermost in memory, if it is one dense tensor.
 
     @property
     def nbytes(self) -> Size:
@@ -139,13 +157,16 @@ def cast(value: Scalar, dtype: torch.dtype) -> Scalar:
 
 def computed_in(size: Size) -> list[Computed]:
     """The indices in `size` that come from data, oldest first."""
-    found = (symbol for symbol in symbols_of(size) if isinstance(symbol, Computed))
-    return sorted(found, key=lambda symbol: symbol.order)
+    found = [] if isinstance(size, int) else [s for s in size.symbols if type(s) is Computed]
+    return sorted(found, key=lambda symbol: symbol.order) if found[1:] else found
 
 
 def free_symbols(size: Size) -> frozenset[Symbol]:
     """The symbols that `size` depends on, through computed indices too."""
-    return symbols_of(size).union(*(index.value.symbols for index in computed_in(size)))
+    indices = computed_in(size)
+    return (
+        symbols_of(size).union(*(i.value.symbols for i in indices)) if indices else symbols_of(size)
+    )
 
 
 def in_order(roots: Iterable[Scalar], into_indices: bool = True) -> list[Scalar]:
@@ -168,7 +189,7 @@ def loads_in(roots: Iterable[Scalar]) -> list[Access]:
     return [item.payload for item in in_order(roots) if item.op == "load"]
 
 
-@define(frozen=True)
+@define(frozen=True, eq=False)
 class Store:
     """Writes `value` at each point of a nest.
 
@@ -213,12 +234,28 @@ class Nest:
     axes: tuple[Axis, ...]
     stores: list[Store]
     checks: list[Check] = Factory(list)
+    _known: tuple[Any, list[Scalar], list[Access]] = field(init=False, default=(None, [], []))
 
     @property
     def roots(self) -> list[Scalar]:
         """The scalars that each point needs."""
         indices = index_values(store.target.offset for store in self.stores)
         return [*(s.value for s in self.stores), *(c.holds for c in self.checks), *indices]
+
+    @property
+    def scalars(self) -> list[Scalar]:
+        """All that the roots need, in order. Every scheduler asks, many times."""
+        return self._analysed()[1]
+
+    @property
+    def loads(self) -> list[Access]:
+        return self._analysed()[2]
+
+    def _analysed(self) -> tuple[Any, list[Scalar], list[Access]]:
+        if self._known[0] != (parts := (*self.stores, *self.checks)):
+            items = in_order(self.roots)
+            self._known = parts, items, [item.payload for item in items if item.op == "load"]
+        return self._known
 
     def scatters(self, store: Store) -> bool:
         """Whether the data decide which points write to the same place."""
@@ -259,6 +296,15 @@ class Repeat:
     prologue: list[Any]
     body: list[Any]
 
+    @property
+    def is_counted(self) -> bool:
+        """Whether the index takes every value."""
+        return self.condition is None and self.trips is from_size(self.index.extent)
+
+
+def counted(index: Axis, body: list[Any], reverse: bool = False) -> Repeat:
+    return Repeat(index, from_size(index.extent), reverse, None, [], body)
+
 
 @define(eq=False)
 class Branch:
@@ -285,11 +331,13 @@ Statement: TypeAlias = Nest | Product | Repeat | Branch | Bind
 
 @define(eq=False)
 class Program:
-    """An input that is a number is a buffer of one element."""
+    """An input that is a number is a buffer of one element. `orders` has the outputs that may be
+    laid out in any way, each with its dimensions from the outermost in memory to the innermost."""
 
     inputs: list[Buffer]
     outputs: list[Buffer]
     body: list[Statement]
+    orders: dict[Buffer, list[int]] = Factory(dict)
 
 
 def bodies(statement: Any) -> list[list[Any]]:
@@ -299,6 +347,12 @@ def bodies(statement: Any) -> list[list[Any]]:
     if isinstance(statement, Bind):
         return [statement.body]
     return [statement.then, statement.otherwise] if isinstance(statement, Branch) else []
+
+
+def with_bodies(statement: Any, change: Callable[[list[Any]], list[Any]]) -> Any:
+    """A copy of the statement, with `change` applied to each list of statements inside it."""
+    names = {Repeat: ("prologue", "body"), Bind: ("body",), Branch: ("then", "otherwise")}
+    return evolve(statement, **{n: change(getattr(statement, n)) for n in names[type(statement)]})
 
 
 def walk(statements: Iterable[Any]) -> Iterator[Any]:
@@ -319,7 +373,7 @@ def bound_in(statements: Iterable[Any]) -> set[Symbol]:
 def own_reads(statement: Statement) -> list[Access]:
     """What the statement reads, apart from the statements inside it."""
     if isinstance(statement, Nest):
-        return loads_in(statement.roots) + [s.target for s in statement.stores if s.accumulates]
+        return statement.loads + [s.target for s in statement.stores if s.accumulates]
     if isinstance(statement, Product):
         accesses = statement.left, statement.right, statement.result
         indices = index_values(access.offset for access in accesses)
@@ -334,6 +388,10 @@ def own_writes(statement: Statement) -> list[Access]:
     if isinstance(statement, Nest):
         return [store.target for store in statement.stores]
     return [statement.result] if isinstance(statement, Product) else []
+
+
+def own_accesses(statement: Statement) -> list[Access]:
+    return [*own_reads(statement), *own_writes(statement)]
 
 
 class Footprint(NamedTuple):

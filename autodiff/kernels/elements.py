@@ -21,11 +21,11 @@ from autodiff.ir.sizes import (
 )
 from autodiff.ir.types import ScalarType
 from autodiff.kernels.description import (
-    Computed,
     Scalar,
     ScalarOp,
     Strided,
     cast,
+    computed,
     constant,
     from_size,
     load,
@@ -50,7 +50,6 @@ class Elements:
         self.numbers: dict[Value, Size] = {}  # Loop indices, and sizes bound on the way.
         self.bound: set[Symbol] = set()  # The symbols of those sizes.
         self._known: dict[tuple[Value, Index], Scalar] = {}
-        self._clamped: dict[tuple[Scalar, Size], Computed] = {}
 
     def resolve(self, value: Value) -> Value:
         while value in self.same:
@@ -101,12 +100,8 @@ class Elements:
         """`index` as a size in `[0, high]`."""
         if index.op == "size" and proves_within(index.payload, high):
             return index.payload
-        if (index, high) not in self._clamped:
-            below = scalar(ops.minimum, _LONG, index, from_size(high))
-            self._clamped[index, high] = Computed(
-                scalar(ops.maximum, _LONG, below, from_size(0)), high
-            )
-        return self._clamped[index, high].size
+        below = scalar(ops.minimum, _LONG, index, from_size(high))
+        return computed(scalar(ops.maximum, _LONG, below, from_size(0)), high).size
 
     def _as_size(self, value: Value) -> Size | None:
         """The number as an expression in sizes and loop indices, if it is one."""

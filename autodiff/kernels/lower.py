@@ -7,9 +7,10 @@ import torch
 
 from autodiff.ir import ops
 from autodiff.ir.control import If, Loop
+from autodiff.ir.estimates import estimate
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.registry import CONSTANT, Op
-from autodiff.ir.sizes import Size, symbols_of
+from autodiff.ir.sizes import Size, contiguous_strides, symbols_of
 from autodiff.kernels.description import (
     Axis,
     Bind,
@@ -48,7 +49,7 @@ def lower(graph: Graph, input_strides: Sequence[Index], output_strides: Sequence
     lowering = _Lowering(graph.facts)
     inputs = [*graph.inputs, *tensor_constants(graph)]
     sources, targets = (
-        [Strided(Buffer(v.dtype, 0), 0, s) for v, s in zip(values, strides, strict=True)]
+        [_passed(value, each) for value, each in zip(values, strides, strict=True)]
         for values, strides in ((inputs, input_strides), (graph.outputs, output_strides))
     )
     lowering.elements.stored.update(zip(inputs, sources, strict=True))
@@ -60,6 +61,15 @@ def lower(graph: Graph, input_strides: Sequence[Index], output_strides: Sequence
     )
     simplify_program(program)
     return program
+
+
+def _passed(value: Value, strides: Index) -> Strided:
+    """The place of an input or an output."""
+    order = sorted(range(value.rank), key=lambda dim: -estimate(strides[dim]))
+    sizes = tuple(value.sizes[dim] for dim in order)
+    dense = zip(order, sizes, contiguous_strides(sizes), strict=True)
+    is_dense = all(size == 1 or strides[dim] == stride for dim, size, stride in dense)
+    return Strided(Buffer(value.dtype, 0, sizes if is_dense else ()), 0, strides)
 
 
 class _Lowering(Materializer):

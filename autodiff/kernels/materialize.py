@@ -67,8 +67,10 @@ class Materializer:
 
     def temporary(self, value: Value) -> Strided:
         # Even when it is empty it has room for a clamped index to hit.
-        room = (size_max(size, 1) if self.elements.is_open(size) else size for size in value.sizes)
-        return Strided(Buffer(value.dtype, product(room)), 0, contiguous_strides(value.sizes))
+        sizes, is_open = value.sizes, self.elements.is_open
+        room = product(size_max(size, 1) if is_open(size) else size for size in sizes)
+        buffer = Buffer(value.dtype, room, () if any(map(is_open, sizes)) else sizes)
+        return Strided(buffer, 0, contiguous_strides(sizes))
 
     def place_for(self, value: Value) -> Strided:
         return self.homes.pop(value, None) or self.temporary(value)

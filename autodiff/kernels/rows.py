@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from autodiff.ir.estimates import estimate
-from autodiff.ir.sizes import Size, from_terms, split_linear, terms_of
+from autodiff.ir.sizes import Size, from_terms, split_linear, symbols_of, terms_of
 from autodiff.kernels.cost import work
 from autodiff.kernels.description import (
     Access,
@@ -21,6 +21,7 @@ from autodiff.kernels.description import (
     Product,
     Repeat,
     Statement,
+    Store,
     free_symbols,
     leaves_in,
     own_reads,
@@ -34,16 +35,16 @@ _REPEATED_SHARE = 4  # At most one part in so many of a loop's work is done agai
 
 
 class Slab(NamedTuple):
-    """An access keeps to its own share of each `span` elements. `alone`: there is one such span."""
+    """An access keeps to its own share of each `span` elements. Its span starts at `outer`."""
 
     span: Size
-    alone: bool
+    outer: Size
 
 
 def slab_of(access: Access, axis: Axis) -> Slab | None:
     """None unless each index of `axis` is proved to have elements of its own."""
     step, rest = split_linear(access.offset, axis)
-    if step == 0 or axis in free_symbols(rest) or axis in free_symbols(step):
+    if step == 0 or axis in symbols_of(rest):  # An index from data may vary by row: it is clamped.
         return None
     if any(isinstance(symbol, Axis) for symbol in free_symbols(step)):
         return None
@@ -61,7 +62,7 @@ def slab_of(access: Access, axis: Axis) -> Slab | None:
         inner = rest % span if len(terms_of(span)) > 1 else inner
         if not proves_within(inner, step - 1):
             return None
-    return Slab(span, inner == rest)
+    return Slab(span, rest - inner)
 
 
 def _is_multiple(size: Size, unit: Size) -> bool:
@@ -95,7 +96,8 @@ class RowSplit:
 
     Tiles are counted in `rows`; an axis may be a whole multiple of it. `totals` are the targets
     of reductions across the rows, which are complete only after the last tile. In a loop, only
-    the buffers that `can_wait` until it has ended may be totals.
+    the buffers that `can_wait` until it has ended may be totals. Anywhere, only they may be
+    totals of a scatter.
     """
 
     def __init__(self, rows: Size, can_wait: Set[Buffer] = frozenset()) -> None:
@@ -120,7 +122,7 @@ class RowSplit:
         if rows is None or (in_loop and rows != self.rows):
             return False
         writes = own_writes(statement)
-        totals = set() if axis is None else _totals_across(statement, axis)
+        totals = set() if axis is None else _totals_across(statement, axis, self.can_wait)
         if in_loop:
             totals &= self.can_wait
         found: dict[Buffer, set[Slab | None]] = {}
@@ -142,21 +144,30 @@ class RowSplit:
         (self.repeated if axis is None else self.split).update(written)
         return True
 
-    def tile_only_span(self, buffer: Buffer) -> Size | None:
-        """The elements that all rows take, if a tile needs only its own share of them."""
-        slabs = self.slabs[buffer]
-        if buffer in self.split and all(slab and slab.alone for slab in slabs):
-            return next(slab.span for slab in slabs if slab)
-        return None
+    def span_of(self, buffer: Buffer) -> Size | None:
+        """The elements that one index of all rows takes, if each tile writes its own share."""
+        if buffer not in self.split:
+            return None
+        return next(slab.span for slab in self.slabs[buffer] if slab)
+
+    def has_one_span(self, buffer: Buffer) -> bool:
+        """Whether the rows are its outermost dimension."""
+        return all(slab and slab.outer == 0 for slab in self.slabs[buffer])
+
+    def goes_with(self, other: RowSplit) -> bool:
+        """Whether they cut the same statements, each along another axis."""
+        pairs = ((axis, other.axes[statement]) for statement, axis in self.axes.items())
+        return all(a is b if a is None or b is None else a is not b for a, b in pairs)
 
 
-def _totals_across(statement: Statement, axis: Axis) -> set[Buffer]:
+def _totals_across(statement: Statement, axis: Axis, tables: Set[Buffer]) -> set[Buffer]:
+    def is_total(store: Store) -> bool:
+        if store.accumulates:
+            return store.target.buffer in tables and slab_of(store.target, axis) is None
+        return bool(store.combine) and axis not in free_symbols(store.target.offset)
+
     stores = statement.stores if isinstance(statement, Nest) else []
-    return {
-        store.target.buffer
-        for store in stores
-        if store.combine and not store.accumulates and axis not in free_symbols(store.target.offset)
-    }
+    return {store.target.buffer for store in stores if is_total(store)}
 
 
 def _common_rows(rows: Size, extent: Size) -> Size | None:
@@ -190,6 +201,16 @@ def loop_splits(loop: Repeat, can_wait: Set[Buffer] = frozenset()) -> Iterator[R
                     break
 
 
+def _follows_reads(split: RowSplit, statement: Statement) -> bool:
+    """Add a statement that nothing binds, along the axis by which others cut what it reads."""
+    for axis in row_axes(statement):
+        for access in own_reads(statement):
+            spans = {slab.span for slab in split.slabs.get(access.buffer, ()) if slab}
+            if spans and (slab := slab_of(access, axis)) and slab.span in spans:
+                return split.add(statement, axis, in_loop=True)
+    return False
+
+
 def _spread(split: RowSplit, statements: Sequence[Statement]) -> bool:
     """Choose axes for the rest, first for those that share a buffer with the ones chosen."""
     buffers = {s: {a.buffer for a in (*own_reads(s), *own_writes(s))} for s in statements}
@@ -204,7 +225,7 @@ def _spread(split: RowSplit, statements: Sequence[Statement]) -> bool:
         for statement in bound:
             if not any(split.add(statement, axis, in_loop=True) for axis in row_axes(statement)):
                 return False
-        if not bound:
+        if not bound and not any(_follows_reads(split, statement) for statement in pending):
             return all(split.add(statement, None, in_loop=True) for statement in pending)
         pending = [statement for statement in pending if statement not in split.axes]
     return True

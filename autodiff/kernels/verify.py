@@ -89,13 +89,23 @@ class _ProgramVerifier:
 
 
 def _at_highest_corner(size: Size, values: Mapping[Symbol, int]) -> Size:
-    """A value that `size` takes, with each index at one end of its range: if linear, its most."""
+    """A value that `size` takes, with each index at one end of its range: if linear, its most.
+
+    It is -1 if some range is empty there, so that nothing runs.
+    """
+    highs: list[Size] = []
     while indices := [s for s in symbols_of(size) if isinstance(s, (Axis, Computed))]:
         index = max(indices, key=lambda symbol: symbol.order)
         rises = estimate(split_linear(size, index)[0]) >= 0
         assert index.high is not None
-        size = substitute(size, {index: substitute(index.high, values) if rises else 0})
-    return size
+        high = substitute(index.high, values)
+        size, *highs = (substitute(n, {index: high if rises else 0}) for n in (size, high, *highs))
+    return -1 if any(_may_be_empty(high) for high in highs) else size
+
+
+def _may_be_empty(high: Size) -> bool:
+    depends = any(isinstance(symbol, Axis) for symbol in symbols_of(high))
+    return not proves_nonnegative(high) if depends else proves_nonnegative(-1 - high)
 
 
 def _typed_roots(statement: description.Statement) -> list[description.Scalar]:

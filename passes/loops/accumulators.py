@@ -7,9 +7,14 @@ import torch
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder
 from autodiff.ir.control import Channel, Loop, channel_fed_by
-from autodiff.ir.graph import Node, Value
-from autodiff.ir.types import TensorType
+from autodiff.ir.estimates import estimate
+from autodiff.ir.graph import Graph, Node, Value
+from autodiff.ir.shorthands import filled
+from autodiff.ir.types import CPU, TensorType
+from autodiff.passes.loops.analysis import loops_in
 from autodiff.passes.patterns import is_plain, is_zeros
+
+_SMALL = 64  # Elements.
 
 
 class Addend(NamedTuple):
@@ -72,6 +77,27 @@ def add_to_final(loop: Loop, at: int, terms: list[Addend], alone: bool) -> None:
     total = _add_up(total, terms)
     for node, place in uses:
         node.set_input(place, total)
+
+
+def restart_inner_sums(graph: Graph) -> bool:
+    """A small sum over a nest of loops is made row by row, so that no row waits for another's."""
+    changed = False
+    for loop in loops_in(graph.block):
+        outer = loop.node.block and loop.node.block.node
+        for at, _, _ in accumulators_of(loop) if outer and outer.op is ops.loop else ():
+            initial, final = loop.initials[at], loop.finals[at]
+            is_small = estimate(initial.type.numel) <= _SMALL and initial.device == CPU
+            if is_small and initial.dtype.is_floating_point and initial.op is not ops.full:
+                uses = list(final.uses)
+                with Builder(loop.node):  # Of the zeros, only -0.0 changes no sum.
+                    nothing = filled(final.type, -0.0)
+                Channel(loop.node, at).feed(lambda source: source, [nothing, loop.updated[at]])
+                with Builder(loop.node.next):
+                    total = initial + final
+                for node, place in uses:
+                    node.set_input(place, total)
+                changed = True
+    return changed
 
 
 def _add_up(total: Value, terms: list[Addend]) -> Value:

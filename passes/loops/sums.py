@@ -115,6 +115,8 @@ def _plan(loop: Loop, accumulator: Accumulator, needed: set[Node]) -> _Partition
             flips = node.op is ops.sub
             pending.append(term._replace(core=node.inputs[1], subtracted=term.subtracted != flips))
             pending.append(term._replace(core=node.inputs[0]))
+        elif free and node and (inside := _masked_before_summing(node)) is not None:
+            pending.append(term._replace(core=inside))
         elif free and node and (place := _linear_input(loop, node)) is not None:
             path = (*term.path, _LinearStep(node, place))
             pending.append(_Summand(node.inputs[place], path, term.subtracted))
@@ -127,6 +129,19 @@ def _plan(loop: Loop, accumulator: Accumulator, needed: set[Node]) -> _Partition
     # What stays is rebuilt from its core, since its path may have led to moved terms too.
     with Builder(loop.body):
         return _Partition(accumulator, [term.with_core(loop, term.core) for term in kept], moved)
+
+
+def _masked_before_summing(node: Node) -> Value | None:
+    """A sum under one flag for all its elements, as the sum of masked terms."""
+    if node.op is not ops.where or node.inputs[0].rank or node.args[2] != 0:
+        return None
+    total = made_by(node.inputs[1], ops.sum, ops.sum_to_size)
+    if total is None or total.block is not node.block or total.output.type != node.output.type:
+        return None
+    if len(total.output.uses) > 1:
+        return None
+    with Builder(node):
+        return total.op(ops.where(node.inputs[0], total.inputs[0], 0), *total.args[1:])
 
 
 def _is_plain_difference_or_sum(node: Node) -> bool:

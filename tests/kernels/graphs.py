@@ -35,11 +35,11 @@ def assert_like_interpreter(graph, *inputs, **tolerances):
 
 
 class RandomGraph:
-    def __init__(self, seed):
+    def __init__(self, seed, scale=None, most_trips=4):
         self.random = rng = random.Random(seed)
         torch.manual_seed(seed)
-        scale = rng.choice([(1, 2, 3, 4, 6), (2, 5, 16, 24, 33), (4, 64, 70, 128, 200)])
-        self.lengths = rng.sample(scale, 3)
+        scale = scale or rng.choice([(1, 2, 3, 4, 6), (2, 5, 16, 24, 33), (4, 64, 70, 128, 200)])
+        self.lengths, self.most_trips = rng.sample(scale, 3), most_trips
         self.graph, self.inputs = Graph(), []
         with Builder(self.graph.block):
             pool = [self.fresh(self.shape()) for _ in range(2)]
@@ -156,7 +156,7 @@ class RandomGraph:
         return same[-1].tanh() if self.random.random() < 0.8 else self.random.choice(same)
 
     def loop(self, pool, x, dim, depth):
-        trips = min(x.sizes[dim], 4)
+        trips = min(x.sizes[dim], self.most_trips)
         sequence = self.fresh([trips, *x.sizes])
         in_place = self.random.random() < 0.4
 

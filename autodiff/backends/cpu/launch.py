@@ -14,6 +14,7 @@ from autodiff.backends.cpu import target as targets
 from autodiff.backends.cpu.emit.program import ENTRY, EmittedProgram
 from autodiff.backends.cpu.linker import Loaded
 from autodiff.backends.cpu.plan import CpuArtifact, CpuPlan, first_plan, next_plan
+from autodiff.backends.cpu.restructure import restructure
 from autodiff.backends.cpu.schedule.outline import outline
 from autodiff.backends.cpu.threads import THREAD_COUNT
 from autodiff.backends.specializations import Specialization, Specializations
@@ -63,6 +64,9 @@ class CpuLauncher(Launcher[CpuArtifact, CpuPlan]):
         self.run = scope["run"]
         self._drafts: Specializations[EmittedProgram] | None = None  # Never given to LLVM.
 
+    def restructure(self, program: Program) -> None:
+        restructure(program, targets.current(), _cores())
+
     def compile(self, program: Program) -> CpuArtifact:
         emitted = _emit(program)
 
@@ -83,7 +87,8 @@ class CpuLauncher(Launcher[CpuArtifact, CpuPlan]):
 
     def arena_bytes(self, symbols: Mapping[Symbol, int]) -> int | None:
         if self._drafts is None:
-            self._drafts = Specializations(self.call.graph, self.call.orders, _emit, runs=False)
+            graph, orders = self.call.graph, self.call.orders
+            self._drafts = Specializations(graph, orders, self.restructure, _emit, runs=False)
         code = self._drafts
         needed = {symbol: symbols[symbol] for symbol in code.needed_symbols}
         strides = [*(() for _ in self.call.graph.inputs), *(x.stride() for x in code.constants)]
@@ -111,7 +116,11 @@ class CpuLauncher(Launcher[CpuArtifact, CpuPlan]):
 
 
 def _emit(program: Program) -> EmittedProgram:
-    return EmittedProgram(program, targets.current(), max(torch.get_num_threads(), 2))
+    return EmittedProgram(program, targets.current(), _cores())
+
+
+def _cores() -> int:
+    return max(torch.get_num_threads(), 2)
 
 
 def _launcher_source(graph: Graph, code: Specializations[CpuArtifact]) -> str:

@@ -82,7 +82,8 @@ class RecomputeCosts:
         if _only_passes_on(node):
             return 0
         # A number read from a tensor may choose a branch, which must be the same both ways.
-        if node.op is ops.item or (node in self._exact and POINTWISE in node.op.traits):
+        rounds = not node.op.traits.isdisjoint((POINTWISE, REDUCTION))
+        if node.op is ops.item or (node in self._exact and rounds):
             return LAST_RESORT
         if not node.blocks and not any(isinstance(v.type, TensorType) for v in node.outputs):
             return 1

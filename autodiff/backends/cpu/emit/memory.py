@@ -1,16 +1,14 @@
 """Vector loads and stores. A mask of None means all lanes; masked lanes never touch memory."""
 
-from autodiff.backends.cpu.assembly import PTR, VOID, Code, Kind, Reg, Variable
+from autodiff.backends.cpu.assembly import I32, PTR, VOID, Code, Kind, Reg, Variable
 
 
 def element_at(pointer: Reg, element: str, offset: Reg | int) -> Reg:
-    """The address of an element; a vector of offsets gives a vector of addresses."""
     if not isinstance(offset, Reg):
         offset = pointer.code.constant(Kind("i64"), offset)
     if offset.name == "0":
         return pointer
-    kind = Kind("ptr", max(offset.kind.lanes, pointer.kind.lanes))
-    return pointer.code.assign(kind, f"getelementptr {element}, {pointer}, {offset}")
+    return pointer.code.assign(PTR, f"getelementptr {element}, {pointer}, {offset}")
 
 
 def lane_numbers(code: Code, kind: Kind, step: int = 1) -> Reg:
@@ -30,13 +28,12 @@ def first_lanes(count: Reg, lanes: int) -> Reg:
 
 
 def load(kind: Kind, address: Reg, mask: Reg | None = None) -> Reg:
-    code, alignment = address.code, kind.bits // 8
-    if address.kind == PTR and (mask is None or kind.lanes == 1):
-        return code.assign(kind, f"load {kind}, {address}, align {alignment}")
-    how = "load" if address.kind == PTR else "gather"
-    name = f"llvm.masked.{how}.{kind.suffix}.{address.kind.suffix}"
-    operands = address, *_alignment_and_mask(kind, mask, code), code.constant(kind, 0)
-    if (partial := _lane_by_lane(address, mask)) is None:
+    code = address.code
+    if mask is None or kind.lanes == 1:
+        return code.assign(kind, f"load {kind}, {address}, align {kind.bits // 8}")
+    name = f"llvm.masked.load.{kind.suffix}.p0"
+    operands = address, code.constant(I32, kind.bits // 8), mask, code.constant(kind, 0)
+    if (partial := _lane_by_lane(mask)) is None:
         return code.call(kind, name, *operands)
     result = Variable(code.constant(kind, 0))
     with code.when(partial):
@@ -48,13 +45,12 @@ def load(kind: Kind, address: Reg, mask: Reg | None = None) -> Reg:
 
 def store(value: Reg, address: Reg, mask: Reg | None = None) -> None:
     code, kind = value.code, value.kind
-    if address.kind == PTR and (mask is None or kind.lanes == 1):
+    if mask is None or kind.lanes == 1:
         code.do(f"store {value}, {address}, align {kind.bits // 8}")
         return
-    how = "store" if address.kind == PTR else "scatter"
-    name = f"llvm.masked.{how}.{kind.suffix}.{address.kind.suffix}"
-    operands = value, address, *_alignment_and_mask(kind, mask, code)
-    if (partial := _lane_by_lane(address, mask)) is None:
+    name = f"llvm.masked.store.{kind.suffix}.p0"
+    operands = value, address, code.constant(I32, kind.bits // 8), mask
+    if (partial := _lane_by_lane(mask)) is None:
         code.call(VOID, name, *operands)
         return
     with code.when(partial):
@@ -63,15 +59,10 @@ def store(value: Reg, address: Reg, mask: Reg | None = None) -> None:
         store(value, address)
 
 
-def _lane_by_lane(address: Reg, mask: Reg | None) -> Reg | None:
+def _lane_by_lane(mask: Reg) -> Reg | None:
     """Whether the mask leaves a lane out, if that makes a difference: only AVX has masked moves."""
-    if mask is None or address.kind != PTR or "avx" in address.code.module.features:
-        return None
-    return (~mask).any() if mask.name.startswith("%") else None
-
-
-def _alignment_and_mask(kind: Kind, mask: Reg | None, code: Code) -> tuple[Reg, Reg]:
-    return code.constant(Kind("i32"), kind.bits // 8), mask or code.constant(kind.of("i1"), True)
+    is_variable = mask.name.startswith("%") and "avx" not in mask.code.module.features
+    return (~mask).any() if is_variable else None
 
 
 def load_strided(kind: Kind, first: Reg, step: int, count: Reg | None) -> Reg:
@@ -90,9 +81,47 @@ def load_alternate(kind: Kind, first: Reg) -> Reg:
     return low.shuffle([at + (at >= lanes) for at in range(0, 2 * lanes, 2)], high)
 
 
-def store_interleaved(even: Reg, odd: Reg, first: Reg) -> None:
-    lanes = even.kind.lanes
-    store(even.shuffle([at // 2 + at % 2 * lanes for at in range(2 * lanes)], odd), first)
+def joined(parts: list[Reg]) -> Reg:
+    """Equal vectors end to end, then as many more as make their number a power of two."""
+    while len(parts) > 1:
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        parts = [low.shuffle(range(2 * low.kind.lanes), high) for low, high in pairs]
+    return parts[0]
+
+
+def load_interleaved(kind: Kind, first: Reg, ways: int) -> list[Reg]:
+    starts = range(0, ways * kind.lanes, kind.lanes)
+    whole = joined([load(kind, element_at(first, kind.element, start)) for start in starts])
+    return [whole.shuffle(range(way, ways * kind.lanes, ways)) for way in range(ways)]
+
+
+def store_interleaved(parts: list[Reg], first: Reg) -> None:
+    whole, (element, lanes), ways = joined(parts), parts[0].kind, len(parts)
+    for start in range(0, ways * lanes, lanes):
+        picks = [at // ways + at % ways * lanes for at in range(start, start + lanes)]
+        store(whole.shuffle(picks), element_at(first, element, start))
+
+
+def load_lanes(kind: Kind, addresses: list[Reg]) -> Reg:
+    """An element from each address, then zeros. This beats the gather instructions."""
+    code, vector = addresses[0].code, addresses[0].code.constant(kind, 0)
+    for lane, address in enumerate(addresses):
+        part = load(Kind(kind.element), address)
+        vector = code.assign(kind, f"insertelement {vector}, {part}, i32 {lane}")
+    return vector
+
+
+def load_first(kind: Kind, address: Reg, count: int) -> Reg:
+    """The first `count` lanes, then zeros."""
+    if count == 1:
+        return load_lanes(kind, [address])
+    part = load(Kind(kind.element, count), address)
+    return part.shuffle([min(lane, count) for lane in range(kind.lanes)], part.like(0))
+
+
+def store_first(value: Reg, address: Reg, count: int) -> None:
+    """Plain stores of halves and quarters: AVX2's masked store is slow on many processors."""
+    store(value.shuffle(range(count)) if count > 1 else value.lane(0), address)
 
 
 def store_strided(value: Reg, first: Reg, step: int, count: Reg | None) -> None:

@@ -167,7 +167,7 @@ class EmittedProgram(Flow):
     def _fits_on_stack(self, buffer: Buffer, task: Task) -> bool:
         if buffer in self._passed or self._users[buffer] > 1:
             return False
-        whole_copy_each = buffer in task.private and task.private[buffer] is None
+        whole_copy_each = buffer in task.private and task.private[buffer].per_row == 0
         small = isinstance(buffer.nbytes, int) and buffer.nbytes <= _STACK_BYTES
         return small and (task.rows is None or whole_copy_each)
 

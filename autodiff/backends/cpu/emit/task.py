@@ -44,6 +44,10 @@ class TaskEmitter(Flow):
         self.indices: dict[Symbol, Reg] = {THREAD: thread}
 
     def emit(self) -> None:
+        row = self.first_row
+        for symbol, extent in reversed(self.task.coordinates):
+            count = VectorEvaluator(self).size(extent)
+            row, self.indices[symbol] = row / count, row - row / count * count
         self.statements(self.task.body)
         self.begin_exit()
         self.code.ret()
@@ -83,13 +87,8 @@ class TaskEmitter(Flow):
         sizes = VectorEvaluator(self)
         own = sizes.size(private_bytes(self.task, buffer)) * self.thread
         base = memory.element_at(base, "i8", own)
-        span = self.task.private[buffer]
-        if span is None:
-            return base
-        assert self.task.rows is not None
-        return memory.element_at(
-            base, element, -self.first_row * sizes.size(span // self.task.rows)
-        )
+        per_row = sizes.size(self.task.private[buffer].per_row)
+        return memory.element_at(base, element, -self.first_row * per_row)
 
     def fail(self, failure: Failure) -> None:
         """The first failure stands: a wrong guess makes later checks fail too."""
@@ -185,8 +184,5 @@ def _copies_left(product: PlannedProduct) -> bool:
 
 def private_bytes(task: Task, buffer: Buffer) -> Size:
     """The room that each thread's copy takes."""
-    span, rows = task.private[buffer], task.rows
-    length = buffer.length
-    if span is not None and rows is not None:
-        length = span // rows * (min(task.tile, rows) if isinstance(rows, int) else task.tile)
+    length = task.private[buffer].length
     return (length * buffer.dtype.itemsize + 2 * _LINE_BYTES - 1) // _LINE_BYTES * _LINE_BYTES

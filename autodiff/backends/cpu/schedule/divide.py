@@ -1,31 +1,34 @@
 """Divide a program into tasks: runs of statements that threads do a tile of rows at a time."""
 
+from collections import Counter
 from typing import Any
 
 from autodiff.backends.cpu.schedule.packing import Pack, PlannedProduct, plan_products
+from autodiff.backends.cpu.schedule.private import Own
+from autodiff.backends.cpu.schedule.single_rows import may_take_single_rows, single_row_task
 from autodiff.backends.cpu.schedule.tasks import (
     Task,
     panel_width,
+    rows_are_lanes,
     serial_task,
-    tiled_tasks,
+    tiled_task,
     with_bodies,
 )
 from autodiff.backends.cpu.target import Target
 from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import product, symbols_of
 from autodiff.kernels import description as kir
-from autodiff.kernels.cost import work
+from autodiff.kernels.cost import LANES, points, trips, work
+from autodiff.kernels.elements import HALVES
 from autodiff.kernels.rows import RowSplit, loop_splits, row_axes
 
 WORK_PER_THREAD = 6000  # Cycles that pay for waking one.
 _PACKED_BYTES = 4 << 20  # Of the panels that are made ahead of one task.
-_COPIED_BYTES = 128 << 10  # Of a loop's temporary that each thread has all of, to use a part.
 _MOST_STATEMENTS = 32  # In a tiled task.
 _MOST_SERIAL_STATEMENTS = 8  # Short functions are more often equal, and so shared.
 _LOOK_AHEAD = 12  # Statements that may be passed over in search of more for a task.
 _MANY_PARTS = 6  # For each thread: so many that an uneven share hardly matters.
 _ROWS_FOR_TOTALS = 8  # For each thread: with fewer, adding up its sums costs as much as the work.
-_TWO_VECTORS = 32
 _LONG_RUN = 32  # Adjacent elements that make a tile across the outermost axis worth walking.
 
 
@@ -36,16 +39,17 @@ def schedule(program: kir.Program, target: Target, threads: int) -> list[Any]:
 
 
 class _TaskScheduler:
-    """`users` has the statements that read or write each buffer."""
+    """`users` has the statements that read or write each buffer. `runs` is about how often
+    the statements at hand are run."""
 
     def __init__(self, program: kir.Program, target: Target, threads: int) -> None:
-        self.target, self.threads = target, threads
+        self.target, self.threads, self.runs = target, threads, 1
         self.outputs = set(program.outputs)
         self.may_be_zero = kir.bound_in(program.body)
         self.footprints = {s: kir.Footprint.of(s) for s in kir.walk(program.body)}
         self.users: dict[kir.Buffer, set[kir.Statement]] = {}
         for statement in kir.walk(program.body):
-            for access in (*kir.own_reads(statement), *kir.own_writes(statement)):
+            for access in kir.own_accesses(statement):
                 self.users.setdefault(access.buffer, set()).add(statement)
 
     def steps(self, statements: list[kir.Statement]) -> list[Any]:
@@ -55,46 +59,72 @@ class _TaskScheduler:
             first = pending.pop()
             heavy = work(first) >= WORK_PER_THREAD
             if kir.bound_in([first]):  # Only the calling thread may change a slot.
-                steps.append(with_bodies(first, self.steps))
-            elif heavy and (split := self.split(first)):
-                early, members, split = self.grow(first, split, pending)
-                steps += [*self.steps(early), *self.tiled(members, split)]
+                steps.append(self.inside(first))
+            elif heavy and (divided := self.divide(first, pending)):
+                steps += divided
             elif heavy and any(_has_heavy_leaf(body) for body in kir.bodies(first)):
-                steps.append(with_bodies(first, self.steps))
+                steps.append(self.inside(first))
             else:
-                steps.append(serial_task([first], self.target))
+                steps.append(serial_task([first], self.target, self.runs))
         return _join_serial(steps)
 
     def is_local(self, buffer: kir.Buffer, split: RowSplit) -> bool:
         """Whether nothing outside the split needs the buffer."""
         return buffer not in self.outputs and all(s in split.axes for s in self.users[buffer])
 
-    def split(self, statement: kir.Statement) -> RowSplit | None:
-        if isinstance(statement, kir.Repeat):
-            return self.split_loop(statement)
-        return self.split_leaf(statement)
+    def inside(self, statement: Any) -> Any:
+        """The loop or the branch, with tasks for its bodies."""
+        runs = self.runs
+        self.runs *= trips(statement) if isinstance(statement, kir.Repeat) else 1
+        divided = with_bodies(statement, self.steps)
+        self.runs = runs
+        return divided
 
-    def split_loop(self, loop: kir.Repeat) -> RowSplit | None:
+    def divide(self, first: kir.Statement, pending: list[kir.Statement]) -> list[Any] | None:
+        """The steps that share it among threads. They may take more statements from `pending`."""
+        if isinstance(first, kir.Repeat):
+            splits = (split for split in loop_splits(first) if self.can_split(first, split))
+            split = next(splits, None)
+            if split and may_take_single_rows(first, split):
+                if task := single_row_task(
+                    first, [split, *splits], self.own(first, split), self.target
+                ):
+                    return [task]
+        else:
+            split = self.split_leaf(first)
+        if split is None:
+            return None
+        early, members, split = self.grow(first, split, pending)
+        return [*self.steps(early), *self.tiled(members, split)]
+
+    def own(self, first: kir.Statement, split: RowSplit) -> Own:
+        written = (b for b in split.slabs if b in split.split or b in split.repeated)
+        return Own([b for b in written if self.is_local(b, split)], self.published(first, split))
+
+    def published(self, statement: kir.Statement, split: RowSplit) -> list[kir.Buffer]:
+        """What every tile writes and reads, and is needed afterwards: a loop's counters and flags.
+        Each thread must then work on a copy."""
         # A long product adds to its result in several passes, so it reads that too.
-        results = {s.result.buffer for s in kir.walk(loop.body) if isinstance(s, PlannedProduct)}
-        read = self.footprints[loop].reads | results
-        for split in loop_splits(loop):
-            # Every thread writes a repeated statement's results: fine only if none reads them.
-            if any(b in read and not self.is_local(b, split) for b in split.repeated):
-                continue
-            if not self.may_be_zero.isdisjoint(symbols_of(split.rows)):
-                continue  # With no rows there is no tile to run the repeated statements.
-            if any(panel_width(s, axis) > 1 for s, axis in split.axes.items()):
-                continue
-            if estimate(split.rows) >= (_TWO_VECTORS if _rows_are_lanes(split) else 2):
-                return split
-        return None
+        results = {s.result.buffer for s in kir.walk([statement]) if isinstance(s, PlannedProduct)}
+        read = self.footprints[statement].reads | results
+        shared = (b for b in split.slabs if b in split.repeated and b in read)
+        return [buffer for buffer in shared if not self.is_local(buffer, split)]
+
+    def can_split(self, loop: kir.Repeat, split: RowSplit) -> bool:
+        fresh = kir.Footprint.of(*loop.prologue).writes - self.outputs
+        if any(b not in fresh or b.length != 1 for b in self.published(loop, split)):
+            return False
+        if not self.may_be_zero.isdisjoint(symbols_of(split.rows)):
+            return False  # With no rows there is no tile to run the repeated statements.
+        if any(panel_width(s, axis) > 1 for s, axis in split.axes.items()):
+            return False
+        return estimate(split.rows) > (LANES if rows_are_lanes([loop], split) else 1)
 
     def split_leaf(self, statement: kir.Statement) -> RowSplit | None:
         """Along the first axis that shares the work evenly, or else the one with most parts."""
         best, best_parts = None, 1
         for axis in self.candidates(statement):
-            split = RowSplit(axis.extent)
+            split = RowSplit(axis.extent, self.small_tables(statement))
             parts = estimate(axis.extent) // panel_width(statement, axis)
             if parts > best_parts and split.add(statement, axis):
                 if split.totals and estimate(axis.extent) < _ROWS_FOR_TOTALS * self.threads:
@@ -103,6 +133,17 @@ class _TaskScheduler:
                     return split
                 best, best_parts = split, parts
         return best
+
+    def small_tables(self, statement: kir.Statement) -> set[kir.Buffer]:
+        """Those that it scatters so much into that each thread can have a copy."""
+        stores = statement.stores if isinstance(statement, kir.Nest) else []
+        added = Counter(store.target.buffer for store in stores if store.accumulates)
+        return {
+            table
+            for table, count in added.items()
+            if table.sizes and table.dtype not in HALVES and isinstance(statement, kir.Nest)
+            if count * points(statement) >= self.threads * estimate(product(table.sizes))
+        }
 
     def is_even(self, parts: int) -> bool:
         return parts % self.threads == 0 or parts >= _MANY_PARTS * self.threads
@@ -174,34 +215,21 @@ class _TaskScheduler:
         return None
 
     def tiled(self, members: list[kir.Statement], split: RowSplit) -> list[Any]:
-        private = {
-            buffer: span
-            for buffer in split.slabs
-            if (span := split.tile_only_span(buffer)) is not None or buffer in split.repeated
-            if self.is_local(buffer, split)
-        }
-        if isinstance(members[0], kir.Repeat):
-            # Where rows are the last dimension, threads would share cache lines in every step.
-            # A table that is written where data say, as snapshots are, is not worth its copies.
-            writes = (access for statement in split.axes for access in kir.own_writes(statement))
-            tables = {a.buffer for a in writes if kir.loads_in(kir.index_values([a.offset]))}
-            for buffer in (buffer for buffer in split.slabs if buffer not in tables):
-                is_small = buffer in split.split and estimate(buffer.nbytes) <= _COPIED_BYTES
-                if is_small and self.is_local(buffer, split):
-                    private.setdefault(buffer, None)
-        return tiled_tasks(members, split, private, self.target, self.threads)
+        own = self.own(members[0], split)
+        before, task, after = tiled_task(members, split, own, self.target, self.threads, self.runs)
+        return [*map(self.bracket, before), task, *map(self.bracket, after)]
+
+    def bracket(self, nest: kir.Nest) -> Task:
+        """A nest that starts or finishes the threads' sums."""
+        axis, split = nest.axes[0], RowSplit(nest.axes[0].extent)
+        if work(nest) >= 2 * WORK_PER_THREAD and split.add(nest, axis) and not split.totals:
+            return tiled_task([nest], split, Own([], []), self.target, self.threads, self.runs)[1]
+        return serial_task([nest], self.target, self.runs)
 
 
 def _has_heavy_leaf(body: list[kir.Statement]) -> bool:
     """Whether a nest or a product in it is worth two threads by itself."""
     return any(not kir.bodies(s) and work(s) >= 2 * WORK_PER_THREAD for s in kir.walk(body))
-
-
-def _rows_are_lanes(split: RowSplit) -> bool:
-    """Whether the nests have no other axis to make vectors of."""
-    nests = {s: axis for s, axis in split.axes.items() if isinstance(s, kir.Nest)}
-    along_rows = any(nest.axes == (axis,) for nest, axis in nests.items())
-    return along_rows and all(len(nest.axes) <= 1 for nest in nests)
 
 
 def _gains_by_joining(

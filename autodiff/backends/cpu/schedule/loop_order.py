@@ -1,29 +1,46 @@
 """The order of a nest's loops, which of them is the vector, and how wide."""
 
 import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from attrs import define, field
+from attrs import define, evolve, field
 
 from autodiff.backends.cpu.target import Target
 from autodiff.ir import ops
 from autodiff.ir.estimates import estimate
-from autodiff.ir.sizes import Size, product, split_linear
-from autodiff.kernels.cost import instructions
-from autodiff.kernels.description import Axis, Buffer, Nest, Scalar, Store, free_symbols, in_order
+from autodiff.ir.sizes import Size, Symbol, product
+from autodiff.kernels.addresses import step_along, steps_along
+from autodiff.kernels.cost import cost_of
+from autodiff.kernels.description import (
+    Access,
+    Axis,
+    Nest,
+    Scalar,
+    Store,
+    free_symbols,
+)
 
-SHUFFLED_STEPS = (2, 3, 4)  # Strides that a wide masked access can serve.
+SHUFFLED_STEPS = (2, 3, 4)  # Strides that a wide access and shuffles can serve.
 _IN_CACHE = 16 << 10  # Points that may be walked across the grain.
 _FEW_ROWS = 8  # Rows that may be walked side by side, however long they are.
-_LIGHT_NEST = 12  # Instructions. One chain of so few leaves NEON's pipes idle, so it gets two.
+_LINE = 16  # Elements.
+_SHORTEST_TRANSPOSED = 4
 
-# For choosing the vector, in instructions.
-_LOOP_COST = 2
-_GATHER_COST, _SCATTER_COST = 2, 4  # For each lane.
-_MASKED_LOAD_COST, _MASKED_STORE_COST = 1, 3
-_ALTERNATE_COST = 3  # Of the shuffles for every second element.
+# One chain of a light nest leaves the pipes idle, so it gets several, of a vector each.
+_LIGHT_NEST, _MEDIUM_NEST = 16, 160  # Instructions.
+_MOST_SUMS = 8  # Vectors of them, in registers.
+HOT = 1 << 15  # Points, over all its runs, that repay the longer code.
+
+# For choosing the loops, in instructions.
+_LOOP_COST, _ENTRY_COST = 2, 3
+_GATHER_COST, _SCATTER_COST = 1.5, 2.5  # For each lane.
+_RAGGED_LOAD_COST, _RAGGED_STORE_COST = 1, 3
+_SHUFFLE_COST = 2  # For each vector that a wide access takes.
 _FOLD_COST = 2  # Of halving a vector of sums.
+_TRANSPOSING_COST = 6
 
 
 class Level(NamedTuple):
@@ -40,20 +57,39 @@ class Level(NamedTuple):
         return product(axis.extent for axis in self.axes)
 
 
+class Tile(NamedTuple):
+    """One call covers about `length` of `axis`. Its ends are multiples of `divisor`."""
+
+    axis: Axis
+    length: int
+    divisor: int = 1
+
+
 @define(eq=False)
 class OrderedNest(Nest):
-    """A nest with its loops chosen. `vector` is the position of the vector loop in `levels`."""
+    """A nest with its loops chosen. `vector` is the position of the vector loop in `levels`, each
+    of whose steps takes `chains` vectors. One that `transposes` is a copy, whose target is
+    adjacent along the last level but one, and whose source along the last."""
 
     levels: list[Level] = field(kw_only=True)
-    vector: int | None = field(kw_only=True)
-    lanes: int = field(kw_only=True)
+    vector: int | None = field(kw_only=True, default=None)
+    lanes: int = field(kw_only=True, default=1)
+    chains: int = field(kw_only=True, default=1)
+    transposes: bool = field(kw_only=True, default=False)
+    # The positions of the float32 sums that are handed on to float64 ones every few terms.
+    widened: set[int] = field(kw_only=True, factory=set)
 
     def folded_from(self, store: Store) -> int:
-        """The depth from which inwards the store's target stays put, so it can be a register."""
-        depth = len(self.levels)
-        while store.combine and depth and folds(store, self.levels[depth - 1]):
-            depth -= 1
-        return depth
+        return _folded_from(store, self.levels)
+
+
+def _folded_from(store: Store, levels: Sequence[Level]) -> int:
+    """The depth from which inwards the store's target stays put, so it can be a register."""
+    depth = len(levels)
+    moving = free_symbols(store.target.offset) if store.combine else None
+    while moving is not None and depth and levels[depth - 1].axis not in moving:
+        depth -= 1
+    return depth
 
 
 def folds(store: Store, level: Level) -> bool:
@@ -61,129 +97,264 @@ def folds(store: Store, level: Level) -> bool:
     return store.combine is not None and level.axis not in free_symbols(store.target.offset)
 
 
-def linear_step(size: Size, axis: Axis) -> Size | None:
-    """How far `size` moves when the axis does, if that is the same everywhere."""
-    step, rest = split_linear(size, axis)
-    return None if axis in free_symbols(step) or axis in free_symbols(rest) else step
+def interleaved(accesses: Sequence[Access], axis: Axis) -> list[list[Access]]:
+    """The groups of accesses that cover memory by turns, as the parts of complex numbers do."""
+    present, groups = set(accesses), []
+    for access in dict.fromkeys(accesses):
+        if access in present and (step := step_along(access.offset, axis)) in SHUFFLED_STEPS:
+            assert isinstance(step, int)
+            group = [access._replace(offset=access.offset + at) for at in range(step)]
+            if present.issuperset(group):
+                present.difference_update(group)
+                groups.append(group)
+    return groups
 
 
-def interleaved_stores(nest: Nest, axis: Axis) -> list[tuple[int, int]]:
-    """The positions of two stores that alone fill a buffer by turns, as complex parts do."""
-    by_buffer: dict[Buffer, list[int]] = {}
-    for at, store in enumerate(nest.stores):
-        by_buffer.setdefault(store.target.buffer, []).append(at)
-    pairs = [(found[0], found[1]) for found in by_buffer.values() if len(found) == 2]
-
-    def alternate(even: Store, odd: Store) -> bool:
-        is_plain = not (even.combine or odd.combine) and odd.target.offset - even.target.offset == 1
-        return is_plain and linear_step(even.target.offset, axis) == 2
-
-    return [(even, odd) for even, odd in pairs if alternate(nest.stores[even], nest.stores[odd])]
-
-
-def plan_sweep(nest: Nest, target: Target, tiled: Axis | None = None, tile: int = 0) -> OrderedNest:
-    """`tile` is how much of the `tiled` axis one call covers."""
-    order = _LoopOrder(nest, target, tiled, tile)
-    levels = order.levels()
-    chosen = order.choose_vector(levels)
-    if chosen is None:
-        return OrderedNest(nest.axes, nest.stores, nest.checks, levels=levels, vector=None, lanes=1)
-    vector, lanes = chosen
-    levels = order.around(vector, [level for level in levels if level is not vector])
-    at = levels.index(vector)
-    return OrderedNest(nest.axes, nest.stores, nest.checks, levels=levels, vector=at, lanes=lanes)
+def plan_sweep(nest: Nest, target: Target, tile: Tile | None = None, runs: int = 1) -> OrderedNest:
+    """`runs` is about how often the nest is run."""
+    order = LoopOrder(nest, target, tile)
+    parts = nest.axes, nest.stores, nest.checks
+    if transposing := order.transposing():
+        return OrderedNest(*parts, levels=transposing, transposes=True)
+    _, levels, vector, lanes = order.cheapest()
+    if vector is None:
+        return OrderedNest(*parts, levels=levels)
+    chains = order.chains(levels, vector, lanes, runs)
+    return OrderedNest(*parts, levels=levels, vector=vector, lanes=lanes, chains=chains)
 
 
-class _LoopOrder:
-    """The choices for one nest. `reads` and `writes` are the offsets that it accesses."""
+class Choice(NamedTuple):
+    instructions: float
+    levels: list[Level]
+    vector: int | None
+    lanes: int
 
-    def __init__(self, nest: Nest, target: Target, tiled: Axis | None, tile: int) -> None:
-        self.nest, self.target, self.tiled, self.tile = nest, target, tiled, tile
-        self.items = in_order(nest.roots)
-        self.reads = [item.size for item in self.items if item.op == "load"]
-        self.writes = [store.target.offset for store in nest.stores]
-        self.instructions = instructions(nest)
 
-    def levels(self) -> list[Level]:
+class LoopOrder:
+    """The choices for one nest, and what each costs. It can `move` accesses, to try a layout."""
+
+    def __init__(
+        self,
+        nest: Nest,
+        target: Target,
+        tile: Tile | None = None,
+        move: Callable[[Access], Access] | None = None,
+    ) -> None:
+        self.items, self.reads = nest.scalars, nest.loads
+        if move is not None:
+            self.reads = list(map(move, self.reads))
+            nest = Nest(nest.axes, [evolve(s, target=move(s.target)) for s in nest.stores])
+        self.nest, self.target, self.tile = nest, target, tile
+        self.writes = [store.target for store in nest.stores]
+        offsets = [access.offset for access in (*self.reads, *self.writes)]
+        offsets += [item.size for item in self.items if item.op == "size"]
+        self.steps = {
+            offset: dict(zip(nest.axes, steps_along(offset, nest.axes), strict=True))
+            for offset in offsets
+        }
+        self.levels = self._levels()
+        self.lengths = {level: self._length(level) for level in self.levels}
+        self.computing = Counter[frozenset[Symbol]]()  # Instructions, by the axes that they need.
+        for item in self.items:
+            self.computing[item.symbols.intersection(nest.axes)] += cost_of(item)
+        self.instructions = self.computing.total() + len(self.writes)
+        varying = [item for item in self.items if not item.symbols.isdisjoint(nest.axes)]
+        self.widest = target.vector_bits // (64 if _works_in_doubles(varying) else 32)
+
+    def _levels(self) -> list[Level]:
         """The axes from the longest steps to the shortest, joined where they are adjacent."""
-        axes = self.nest.axes
         counted = *self.reads, *self.writes * 2  # A write across the grain costs more.
-        steps = [[_likely_step(offset, axis) for axis in axes] for offset in counted]
+        rows = [
+            {axis: abs(estimate(step)) for axis, step in steps.items() if step not in (None, 0)}
+            for steps in (self.steps[access.offset] for access in counted)
+        ]
 
         def coarseness(axis: Axis) -> int:
             """How often this axis takes a longer step through an address than another does."""
-            at = axes.index(axis)
-            pairs = ((row[at], other) for row in steps for other in row if row[at] and other)
+            pairs = ((row[axis], other) for row in rows if axis in row for other in row.values())
             return sum((own > other) - (own < other) for own, other in pairs)
 
-        sizes = [*self.reads, *self.writes, *(s.size for s in self.items if s.op == "size")]
         levels: list[Level] = []
-        for axis in sorted(axes, key=coarseness, reverse=True):
-            if levels and axis is not self.tiled and _adjacent(levels[-1].axis, axis, sizes):
+        for axis in sorted(self.nest.axes, key=coarseness, reverse=True):
+            if levels and not self._is_tiled(axis) and self._adjacent(levels[-1].axis, axis):
                 levels[-1] = Level((*levels[-1].axes, axis))
             else:
                 levels.append(Level((axis,)))
         return levels
 
-    def length(self, level: Level) -> int:
+    def _is_tiled(self, axis: Axis) -> bool:
+        return self.tile is not None and axis is self.tile.axis
+
+    def _adjacent(self, outer: Axis, inner: Axis) -> bool:
+        pairs = ((steps[outer], steps[inner]) for steps in self.steps.values())
+        return all(near is not None and far == near * inner.extent for far, near in pairs)
+
+    def _length(self, level: Level) -> int:
         """About how many points of the level one call covers."""
         whole = max(estimate(level.extent), 1)
-        if self.tiled is None or level.axes[0] is not self.tiled:
+        if self.tile is None or level.axes[0] is not self.tile.axis:
             return whole
-        return max(whole * self.tile // max(estimate(self.tiled.extent), 1), 1)
+        return max(whole * self.tile.length // max(estimate(self.tile.axis.extent), 1), 1)
 
-    def choose_vector(self, levels: list[Level]) -> tuple[Level, int] | None:
-        """The level and the lanes that cost least, unless scalar code costs less still."""
-        nest = self.nest
-        varying = (item for item in self.items if not item.symbols.isdisjoint(nest.axes))
-        doubles = _works_in_doubles(list(varying))
-        pairs = self.target.has_neon and self.instructions <= _LIGHT_NEST
-        widest = self.target.vector_bits * (2 if pairs else 1) // (64 if doubles else 32)
-        costs = {
-            (level, lanes): self.cost(level, lanes)
-            for level in reversed(levels)
-            if all(_lanes_stay_apart(store, level, nest) for store in nest.stores)
-            for lanes in (16, 8, 4, 2)
-            if lanes <= widest and (lanes >= widest // 2 or isinstance(level.extent, int))
-        }
-        best = min(costs, key=costs.__getitem__, default=None)
-        return best if best and costs[best] <= self.instructions + _LOOP_COST else None
+    def transposing(self) -> list[Level] | None:
+        """The levels, if the nest is a copy that reads along one and writes along another."""
+        store = self.nest.stores[0] if len(self.writes) == len(self.items) == 1 else None
+        if store is None or store.combine or not self.reads or store.value.dtype.itemsize < 4:
+            return None
+        sides = [self.steps[access.offset] for access in (store.target, self.reads[0])]
+        long = [level for level in self.levels if self.lengths[level] >= _SHORTEST_TRANSPOSED]
+        last = [level for steps in sides for level in long if steps[level.axis] == 1]
+        if len(last) != 2 or last[0] is last[1] or any(None in steps.values() for steps in sides):
+            return None
+        return [*(level for level in self.levels if level not in last), *last]
 
-    def cost(self, level: Level, lanes: int) -> float:
-        """Instructions for each point, with this level as the vector."""
-        count = self.length(level)
-        each = self.instructions + _LOOP_COST
-        if count % lanes != 0 or not isinstance(level.extent, int):
-            each += _MASKED_LOAD_COST * len(self.reads) + _MASKED_STORE_COST * len(self.writes)
-        paired = {at for pair in interleaved_stores(self.nest, level.axis) for at in pair}
-        writes = [offset for at, offset in enumerate(self.writes) if at not in paired]
-        reads = [offset for offset in self.reads if linear_step(offset, level.axis) != 2]
-        each += _ALTERNATE_COST * (len(paired) + len(self.reads) - len(reads))
-        for offsets, per_lane in ((reads, _GATHER_COST), (writes, _SCATTER_COST)):
-            each += sum(
-                _access_cost(at, level.axis, lanes, self.target, per_lane) for at in offsets
-            )
-        folded = sum(folds(store, level) for store in self.nest.stores)
-        at_end = folded * _FOLD_COST * lanes.bit_length() + _LOOP_COST
-        return (-(-count // lanes) * each + at_end) / count
+    def least_cost(self) -> float:
+        if self.transposing():
+            return math.prod(self.lengths.values()) * _TRANSPOSING_COST / self.widest
+        return self.cheapest().instructions
 
-    def around(self, vector: Level, others: list[Level]) -> list[Level]:
-        """All the levels. Those that every reduction folds go inside, to sum in registers."""
-        reductions = [s for s in self.nest.stores if s.combine and not s.accumulates]
-        if not reductions:
-            return [*others, vector]
+    def cheapest(self) -> Choice:
+        best = Choice(self._cost(self.levels, None, 1, Counter(), {}), self.levels, None, 1)
+        for level in reversed(self.levels):
+            if not all(self._lanes_stay_apart(store, level) for store in self.nest.stores):
+                continue
+            short = {at for at, steps in self.steps.items() if steps[level.axis] in SHUFFLED_STEPS}
+            plain = [store.target for store in self.nest.stores if not store.combine]
+            grouped = {
+                access
+                for accesses in (self.reads, plain)
+                if short
+                for group in interleaved(accesses, level.axis)
+                for access in group
+            }
+            for lanes in self._widths(level):
+                extras = self._access_costs(level, lanes, grouped)
+                for levels in self._orders(level):
+                    at = levels.index(level)
+                    if (cost := self._cost(levels, at, lanes, *extras)) < best.instructions:
+                        best = Choice(cost, levels, at, lanes)
+        return best
+
+    def _lanes_stay_apart(self, store: Store, level: Level) -> bool:
+        """Lanes of a scatter could collide, unless the axis moves the address in even steps."""
+        is_even = self.steps[store.target.offset][level.axis] is not None
+        return is_even or not self.nest.scatters(store)
+
+    def _widths(self, level: Level) -> list[int]:
+        fitting = 1 << (self.lengths[level] - 1).bit_length()
+        if fitting >= 4 * self.widest:
+            return [self.widest]
+        least = max(min(fitting, self.widest) // 2, 2)
+        if not isinstance(level.extent, int):
+            least = self.widest // 2
+        return [lanes for lanes in (16, 8, 4, 2) if least <= lanes <= self.widest][::-1]
+
+    def _orders(self, vector: Level) -> Iterator[list[Level]]:
+        """Those that keep to the cache. Sums over the innermost levels can stay in registers."""
+        others = [level for level in self.levels if level is not vector]
+        reductions = [s for s in self.nest.stores if s.combine and not self.nest.scatters(s)]
         folded = [
             level
             for level in others
-            if level.axes[0] is not self.tiled and all(folds(s, level) for s in reductions)
+            if not self._is_tiled(level.axes[0]) and all(folds(s, level) for s in reductions)
         ]
         kept = [level for level in others if level not in folded]
-        if all(folds(store, vector) for store in reductions):
-            return [*kept, *folded, vector]
-        rows = math.prod(map(self.length, folded))
-        if rows > _FEW_ROWS and rows * self.length(vector) > _IN_CACHE:
-            return [*others, vector]
-        return [*kept, vector, *folded]
+        if reductions and all(folds(store, vector) for store in reductions):
+            yield [*kept, *folded, vector]
+            return
+        rows = math.prod(self.lengths[level] for level in folded)
+        if reductions and (rows <= _FEW_ROWS or rows * self.lengths[vector] <= _IN_CACHE):
+            yield [*kept, vector, *folded]
+        yield [*others, vector]
+        is_narrow = self.lengths[vector] <= 2 * _LINE and self._is_tiled(vector.axes[0])
+        if others and (is_narrow or self.lengths[vector] <= _LINE):
+            if not any(folds(store, vector) for store in reductions):
+                for last in others if reductions else others[-1:]:
+                    yield [vector, *(level for level in others if level is not last), last]
+
+    def _access_costs(
+        self, level: Level, lanes: int, grouped: set[Access]
+    ) -> tuple[Counter[frozenset[Symbol]], dict[Access, float]]:
+        """What vectors along the level cost beyond plain loads, and beyond plain stores."""
+        vectors = -(-self.lengths[level] // lanes)
+        is_ragged = self.lengths[level] % lanes != 0 or not isinstance(level.extent, int)
+
+        def extra(access: Access, per_lane: float, when_ragged: int) -> float:
+            step = self.steps[access.offset][level.axis]
+            if step == 0:
+                return 0
+            if step in (1, -1):
+                return (step == -1) + is_ragged * when_ragged / vectors
+            if access in grouped and self.lengths[level] >= lanes:
+                return 2 * _SHUFFLE_COST
+            is_alternate = step == 2 and per_lane == _GATHER_COST
+            if is_alternate or (step in SHUFFLED_STEPS and self.target.has_cheap_masks):
+                return estimate(step) * _SHUFFLE_COST
+            return lanes * per_lane
+
+        loads: Counter[frozenset[Symbol]] = Counter()
+        for access in self.reads:
+            needed = frozenset(a for a, step in self.steps[access.offset].items() if step != 0)
+            loads[needed] += math.ceil(extra(access, _GATHER_COST, _RAGGED_LOAD_COST))
+        return loads, {a: extra(a, _SCATTER_COST, _RAGGED_STORE_COST) for a in self.writes}
+
+    def _cost(
+        self,
+        levels: list[Level],
+        vector: int | None,
+        lanes: int,
+        loads: Counter[frozenset[Symbol]],
+        stores: dict[Access, float],
+    ) -> float:
+        """The instructions of one call. `runs[depth]` counts the steps inside so many loops."""
+        runs, total = [1], 0.0
+        for at, level in enumerate(levels):
+            steps = -(-self.lengths[level] // (lanes if at == vector else 1))
+            runs.append(runs[-1] * steps)
+            if steps > 1 or not isinstance(level.extent, int):
+                total += runs[-2] * _ENTRY_COST + runs[-1] * _LOOP_COST
+        depth_of = {axis: at + 1 for at, level in enumerate(levels) for axis in level.axes}
+        for axes, count in (*self.computing.items(), *loads.items()):
+            total += count * runs[max(map(depth_of.__getitem__, axes), default=0)]
+        for store in self.nest.stores:
+            depth, each = _folded_from(store, levels), 1 + stores.get(store.target, 0)
+            if store.combine:
+                in_memory = store.accumulates or any(folds(store, x) for x in levels[:depth])
+                in_own_memory = in_memory and not store.accumulates  # It suits the vector.
+                total, each = total + runs[-1], 3 if in_own_memory else each * (1 + 2 * in_memory)
+                if vector is not None and folds(store, levels[vector]):
+                    each += _FOLD_COST * lanes.bit_length()
+            total += each * runs[depth]
+        return total
+
+    def chains(self, levels: list[Level], vector: int, lanes: int, runs: int) -> int:
+        level, length = levels[vector], self.lengths[levels[vector]]
+        points = math.prod(self.lengths.values()) * runs
+        if points < HOT or lanes < self.widest:
+            return 1
+        stores = self.nest.stores
+        sums = sum(_folded_from(store, levels) < len(levels) for store in stores)
+        is_light = self.instructions <= _LIGHT_NEST
+        wanted = 2 if is_light or (self.instructions <= _MEDIUM_NEST and points >= 8 * HOT) else 1
+        if is_light and 0 < 4 * sums <= _MOST_SUMS:
+            wanted = 4
+        if 2 * sums > _MOST_SUMS or any(map(self.nest.scatters, stores)):
+            return 1
+        vectors = -(-length // lanes)
+        if _folded_from_vector(stores, levels, vector):
+            vectors //= 4  # Each chain is one more to add up at the end.
+        if self._is_tiled(level.axes[0]) and self.tile is not None:
+            divisor = self.tile.divisor * math.prod(estimate(a.extent) for a in level.axes[1:])
+            leaves_rest = divisor % (wanted * lanes) != 0 or not isinstance(level.extent, int)
+        else:
+            leaves_rest = not isinstance(level.extent, int)
+        if leaves_rest and not is_light:
+            return 1
+        return max(min(wanted, vectors), 1)
+
+
+def _folded_from_vector(stores: list[Store], levels: list[Level], vector: int) -> bool:
+    return any(folds(s, levels[vector]) and _folded_from(s, levels) == vector for s in stores)
 
 
 def _works_in_doubles(items: list[Scalar]) -> bool:
@@ -191,34 +362,3 @@ def _works_in_doubles(items: list[Scalar]) -> bool:
     doubles = [item for item in items if item.dtype == torch.float64]
     sums = all(item.op in ("load", "cast", ops.add, ops.sub) for item in doubles)
     return bool(doubles) and not (sums and any(item.dtype == torch.float32 for item in items))
-
-
-def _likely_step(offset: Size, axis: Axis) -> int:
-    step = linear_step(offset, axis)
-    return 0 if step is None else abs(estimate(step))
-
-
-def _adjacent(outer: Axis, inner: Axis, addresses: list[Size]) -> bool:
-    for address in addresses:
-        far, near = linear_step(address, outer), linear_step(address, inner)
-        if far is None or near is None or far != near * inner.extent:
-            return False
-    return True
-
-
-def _access_cost(offset: Size, axis: Axis, lanes: int, target: Target, per_lane: int) -> int:
-    """What a vector along `axis` costs beyond a plain load or store."""
-    step = linear_step(offset, axis)
-    if step in (0, 1):
-        return 0
-    if step == -1:
-        return 1
-    if step in SHUFFLED_STEPS and target.has_cheap_masks:
-        assert isinstance(step, int)
-        return step * per_lane
-    return lanes * per_lane
-
-
-def _lanes_stay_apart(store: Store, level: Level, nest: Nest) -> bool:
-    """Lanes of a scatter could collide, unless the axis moves the address in even steps."""
-    return not nest.scatters(store) or linear_step(store.target.offset, level.axis) is not None

@@ -49,8 +49,11 @@ def _summary(step: OrderedNest | Pack | PlannedProduct) -> str:
         return f"product {extents} ({step.source}, {step.kernel.name})"
     if isinstance(step, Pack):
         return f"pack {[axis.extent for axis in step.axes]} ({step.source})"
+    if step.transposes:
+        return f"transpose {[level.extent for level in step.levels]}"
+    vectors = f"/{step.chains}x{step.lanes}" if step.chains > 1 else f"/{step.lanes}"
     loops = (
-        f"{level.extent}{f'/{step.lanes}' if at == step.vector else ''}"
+        f"{level.extent}{vectors if at == step.vector else ''}"
         for at, level in enumerate(step.levels)
     )
     folds = sum(store.combine is not None for store in step.stores)

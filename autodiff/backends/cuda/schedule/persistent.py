@@ -19,23 +19,16 @@ def independent_axes(loop: kir.Repeat, is_usable: Callable[[RowSplit], bool]) ->
     usable = filter(is_usable, loop_splits(loop, _sums_that_can_wait(loop)))
     chosen: list[RowSplit] = []
     for split in sorted(usable, key=lambda each: (bool(each.totals), -estimate(each.rows))):
-        if all(_go_together(split, other) for other in chosen):
+        if all(map(split.goes_with, chosen)):
             chosen.append(split)
     return sorted(chosen, key=lambda each: (bool(each.totals), grids.adjacent_rows(each)))
-
-
-def _go_together(split: RowSplit, other: RowSplit) -> bool:
-    """Whether they cut the same statements, each along another axis."""
-    pairs = ((axis, other.axes[statement]) for statement, axis in split.axes.items())
-    return all(a is b if a is None or b is None else a is not b for a, b in pairs)
 
 
 def _sums_that_can_wait(loop: kir.Repeat) -> set[kir.Buffer]:
     """Where every step leaves a reduction of its own, so that one nest can finish them all."""
     trips = loop.index.extent
     is_fixed = not any(isinstance(symbol, kir.Axis) for symbol in symbols_of(trips))
-    is_counted = loop.condition is None and loop.trips is kir.from_size(trips)
-    if not (is_counted and is_fixed and proves_nonnegative(trips)):
+    if not (loop.is_counted and is_fixed and proves_nonnegative(trips)):
         return set()
     uses = Counter(
         access.buffer
