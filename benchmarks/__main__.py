@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.contenders import CONTENDERS, OURS, OURS_FUNCTIONAL, applies
+from benchmarks.contenders import CONTENDERS, OURS, PEERS, applies
 from benchmarks.isolation import run_isolated
 from benchmarks.workloads import VARIANTS, WORKLOADS
 
@@ -72,7 +72,7 @@ def main() -> int:
     print(report.markdown(results))
     if options.chart:
         report.chart(results, options.chart)
-    ours = [row[who] for row in results.values() for who in (OURS, OURS_FUNCTIONAL) if who in row]
+    ours = [result for row in results.values() for who, result in row.items() if who not in PEERS]
     return int(any(result["failure"] for result in ours))
 
 

@@ -12,17 +12,19 @@ from typing import Any
 import numpy
 import torch
 
-from benchmarks.contenders import OURS, OURS_FUNCTIONAL, Step, as_tuple, make_step
+from benchmarks.contenders import OURS, OURS_ONE_CALL, Step, as_tuple, make_step
 from benchmarks.memory import added_peak
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_SECONDS, TIMED_SECONDS, ROUNDS = 0.3, 0.9, 9
 _OUR_MODULES = ("autodiff.api.transforms", "autodiff.backends.cpu.launch")
+_TORCHS_COMPILER = ("torch._dynamo", "torch._inductor.compile_fx")
 IMPORTED_BEFOREHAND = {  # Importing is no part of a first step.
     "JAX": ("jax", "jax.numpy"),
-    "torch.compile": ("torch._dynamo", "torch._inductor.compile_fx"),
+    "torch.compile": _TORCHS_COMPILER,
+    "compiled scan": _TORCHS_COMPILER,
     OURS: _OUR_MODULES,
-    OURS_FUNCTIONAL: _OUR_MODULES,
+    OURS_ONE_CALL: _OUR_MODULES,
 }
 CACHE_VARIABLES = ("AUTODIFF_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}
@@ -98,6 +100,7 @@ def measure(
     before_timing()
     seconds = seconds_per_step(step, device) if what == "all" else None
     is_trained = any(getattr(arg, "requires_grad", False) for arg in args)
+    is_trained = is_trained and contender != OURS_ONE_CALL
     error = worst_error(step(), wanted)
     return {
         "seconds": seconds,

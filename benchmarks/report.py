@@ -5,38 +5,48 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import CONTENDERS, OURS, PEERS
+from benchmarks.contenders import CONTENDERS, OURS, OURS_ONE_CALL, PEERS
 from benchmarks.workloads import WORKLOADS
 
 Result = dict[str, Any]  # What `measure` returns.
 Results = dict[str, dict[str, Result]]  # By workload, then by contender.
+_COMPARED = OURS, OURS_ONE_CALL
 
 
-def speed_up(row: dict[str, Result]) -> float | None:
+def speed_up(row: dict[str, Result], ours: str) -> float | None:
     """Over the best peer that gave the right result."""
     times = {who: result["seconds"] for who, result in row.items() if not result["failure"]}
     rivals = [peer for peer in PEERS if peer in times]
-    return min(times[p] for p in rivals) / times[OURS] if rivals and OURS in times else None
+    return min(times[p] for p in rivals) / times[ours] if rivals and ours in times else None
+
+
+def table(heading: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows))
 
 
 def _table(results: Results, cell: Callable[[Result], str], with_speed_ups: bool = False) -> str:
     columns = [who for who in CONTENDERS if any(who in row for row in results.values())]
-    heading = ["workload", *columns, *(["best peer / autodiff"] if with_speed_ups else [])]
-    rows = [heading, ["---"] * len(heading)]
+    compared = [who for who in _COMPARED if who in columns and with_speed_ups]
+    rows = []
     for name, row in results.items():
         cells = [(row[who]["failure"] or cell(row[who])) if who in row else "" for who in columns]
-        if with_speed_ups:
-            cells.append(f"{ratio:.2f}" if (ratio := speed_up(row)) else "")
+        cells += [f"{ratio:.2f}" if (ratio := speed_up(row, who)) else "" for who in compared]
         rows.append([name, *cells])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return table(["workload", *columns, *(f"best peer / {who}" for who in compared)], rows)
 
 
 def _means(results: Results) -> Iterator[str]:
-    for label, has_loop in (("straight-line", False), ("loop", True)):
-        names = [n for n in results if WORKLOADS[n].has_loop == has_loop]
-        if ratios := [ratio for name in names if (ratio := speed_up(results[name]))]:
-            mean = statistics.geometric_mean(ratios)
-            yield f"Geometric mean over the {len(ratios)} {label} workloads: {mean:.2f}."
+    """A mean is given only if every row of its kind has a figure."""
+    for kind in ("straight-line", "loop", "transformed loop"):
+        rows = [row for name, row in results.items() if WORKLOADS[name].kind == kind]
+        ratios = {who: [speed_up(row, who) for row in rows] for who in _COMPARED}
+        means = [
+            f"{statistics.geometric_mean(filter(None, each)):.2f} ({who})"
+            for who, each in ratios.items()
+            if each and all(each)
+        ]
+        if means:
+            yield f"Geometric mean over the {len(rows)} {kind} workloads: {', '.join(means)}."
 
 
 def _peaks(result: Result) -> str:
@@ -47,8 +57,8 @@ def _peaks(result: Result) -> str:
 
 
 def speeds(results: Results) -> str:
-    table = _table(results, lambda result: f"{result['seconds'] * 1e3:.3g}", with_speed_ups=True)
-    return "\n\n".join(["Training step, ms:", table, *_means(results)])
+    times = _table(results, lambda result: f"{result['seconds'] * 1e3:.3g}", with_speed_ups=True)
+    return "\n\n".join(["Training step, ms:", times, *_means(results)])
 
 
 def markdown(results: Results) -> str:
@@ -75,7 +85,7 @@ def chart(results: Results, path: Path) -> None:
     names = [name for name, row in results.items() if "eager" in row]
     figure = Figure(figsize=(8, 0.36 * len(names) + 1.4), layout="constrained")
     axes = figure.subplots()
-    for who, marker in zip((*PEERS[1:], OURS), "s^Dxo", strict=True):
+    for who, marker in zip((*PEERS[1:], OURS), "s^vDxo", strict=True):
         points = [
             (results[name]["eager"]["seconds"] / result["seconds"], at)
             for at, name in enumerate(names)
@@ -90,5 +100,5 @@ def chart(results: Results, path: Path) -> None:
     axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
     axes.grid(alpha=0.25)
-    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(loc="outside upper center", ncols=6, frameon=False)
     figure.savefig(path, dpi=110)

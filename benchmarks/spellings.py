@@ -129,10 +129,6 @@ def ring_buffer() -> tuple[Spelling, Spelling]:
 
 
 PAIRS: dict[str, Callable[[], tuple[Spelling, Spelling]]] = {
-    "state as [n, 3] / as [3, n]": coordinates,
-    "time last / time first": time_axis,
-    "rows of 8,192 / of 8,200": row_length,
-    "3 x 3 matrices with `@` / batch last": small_matrices,
-    "a list for each row / one table": table_or_rows,
-    "a ring buffer / the whole history": ring_buffer,
+    pair.__name__: pair
+    for pair in (coordinates, time_axis, row_length, small_matrices, table_or_rows, ring_buffer)
 }

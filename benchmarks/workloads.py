@@ -109,6 +109,12 @@ class Workload(NamedTuple):
     arguments: Callable[[Sizes], list[Any]]
     has_loop: bool = False
 
+    @property
+    def kind(self) -> str:
+        if self.program.__module__ == transforms.__name__:
+            return "transformed loop"
+        return "loop" if self.has_loop else "straight-line"
+
     def build(self, variant: str, device: str) -> list[Any]:
         torch.manual_seed(0)
         dtype = torch.float64 if variant == "float64" else torch.float32

@@ -36,7 +36,7 @@ class Timing(NamedTuple):
 class _Use(NamedTuple):
     stage: int
     buffer: kir.Buffer
-    index: tuple[Size, ...]  # Empty if it is not known.
+    element: tuple[Size, ...]  # Empty if it is not known.
     writes: bool
 
 
@@ -104,8 +104,9 @@ class _Comparison:
         """None if the two never reach the same element."""
         columns = [self.stages[use.stage].column for use in (first, second)]
         rows = 0 if first.buffer in self.own else None
-        latest, earliest, exact = columns[0].extent - 1, 0, None
-        for x, y in zip(first.index, second.index, strict=False):
+        earliest: Size = 0
+        latest, exact = columns[0].extent - 1, None
+        for x, y in zip(first.element, second.element, strict=False):
             if kir.computed_in(x) or kir.computed_in(y):
                 continue
             apart = substitute(y, self.twins) - x

@@ -70,7 +70,7 @@ def _by_diagonals(outer: kir.Repeat, inner: kir.Repeat, own: list[kir.Buffer]) -
 
 
 def _stages(outer: kir.Repeat, inner: kir.Repeat, row: kir.Axis, along_rows: bool) -> list[Stage]:
-    """With `along_rows`, a nest over a whole row goes a column at a time, as the inner loop does."""
+    """With `along_rows`, a nest over a whole row goes a column at a time, like the inner loop."""
 
     def in_order(index: kir.Axis, step: kir.Axis, reverse: bool) -> dict[Symbol, Size]:
         return {index: index.extent - 1 - step.size if reverse else step.size}

@@ -288,8 +288,9 @@ class LoopOrder:
             if access in grouped and self.lengths[level] >= lanes:
                 return 2 * _SHUFFLE_COST
             is_alternate = step == 2 and per_lane == _GATHER_COST
-            if is_alternate or (step in SHUFFLED_STEPS and self.target.has_cheap_masks):
-                return estimate(step) * _SHUFFLE_COST
+            is_masked = step in SHUFFLED_STEPS and self.target.has_cheap_masks
+            if isinstance(step, int) and (is_alternate or is_masked):
+                return step * _SHUFFLE_COST
             return lanes * per_lane
 
         loads: Counter[frozenset[Symbol]] = Counter()
@@ -313,7 +314,9 @@ class LoopOrder:
             runs.append(runs[-1] * steps)
             if steps > 1 or not isinstance(level.extent, int):
                 total += runs[-2] * _ENTRY_COST + runs[-1] * _LOOP_COST
-        depth_of = {axis: at + 1 for at, level in enumerate(levels) for axis in level.axes}
+        depth_of: dict[Symbol, int] = {
+            axis: at + 1 for at, level in enumerate(levels) for axis in level.axes
+        }
         for axes, count in (*self.computing.items(), *loads.items()):
             total += count * runs[max(map(depth_of.__getitem__, axes), default=0)]
         for store in self.nest.stores:

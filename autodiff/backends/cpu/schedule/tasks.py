@@ -148,13 +148,14 @@ def rows_are_lanes(statements: list[Any], split: RowSplit) -> bool:
 def _granule(statements: list[Any], split: RowSplit, tile: int, threads: int) -> int:
     """Tiles hold whole panels, and whole vectors where the rows are the lanes."""
     granule, is_loop = 1, bool(kir.bodies(statements[0]))
-    must = is_loop and rows_are_lanes(statements, split)
+    are_lanes = rows_are_lanes(statements, split)
     for statement, axis in split.axes.items():
         if axis is None:
             continue
         wanted = panel_width(statement, axis)
-        may = estimate(axis.extent) >= LANES * threads and (tile >= LANES or not is_loop)
-        if (must or may) and _runs_along(statement, axis):
+        is_long = estimate(axis.extent) >= LANES * threads
+        costs_little = is_long and tile * _scale(split, axis) >= LANES
+        if (costs_little or (are_lanes and (is_long or is_loop))) and _runs_along(statement, axis):
             wanted = LANES
         granule = math.lcm(granule, wanted // math.gcd(wanted, _scale(split, axis)))
     return granule
