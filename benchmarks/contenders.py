@@ -40,7 +40,7 @@ def training_step(
     pulls: list[Tensor] | None = None,
     trained: list[Tensor] | None = None,
 ) -> Step:
-    """Through torch's autograd engine. Without `pulls`, the cotangents are the same ramps always."""
+    """Through torch's autograd engine. Without `pulls`, the cotangents are fixed ramps."""
     trained = _trained(args) if trained is None else trained
     if pulls is None:
         results = as_tuple(forward(*args))

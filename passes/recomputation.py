@@ -18,7 +18,7 @@ from autodiff.passes.patterns import is_plain
 UNCACHED_BYTES = 32 << 20
 """A tape this large has left the cache by the time that it is read."""
 
-_INSTRUCTIONS_PER_BYTE = 6  # As long as it takes to write one to memory and read it back.
+_INSTRUCTIONS_PER_BYTE = 2  # As long as it takes to write one to memory and read it back.
 _BLOCK_BYTES = 256 << 10  # Of state, that fit the second cache.
 _FEWEST_STEPS = 16  # In a block, so that the states that are kept are few.
 

@@ -129,6 +129,9 @@ def index_tensors(x: Value, index: Any) -> tuple[Value, list[Value | None]]:
 
 def assign(x: Value, index: Any, value: Any) -> Any:
     """What `x` is after `x[index] = value`, or NotImplemented."""
+    if is_tensor_value(index) and is_mask(index) and not index.rank:  # It masks a new dimension.
+        new = assign(shorthands.unsqueeze(x, 0), ops.reshape(index, (1,)), value)
+        return new if new is NotImplemented else shorthands.squeeze(new, 0)
     items = _items(x, index)
     if items is None or not is_operand(value):
         return NotImplemented

@@ -22,7 +22,6 @@ from autodiff.kernels.description import (
 LANES = 16
 _PER_CYCLE = 2  # Vector instructions.
 _PACKING_ROWS = 4  # Packing a matrix takes as long as multiplying this many rows by it.
-_LANE_BY_LANE = 3 * LANES // 2  # Instructions, to gather or scatter a vector.
 _TYPICAL_TRIPS = 64  # Of a loop that has a condition.
 
 
@@ -40,7 +39,7 @@ def cost_of(item: Scalar) -> int:
 
 
 def _uneven_accesses(nest: Nest) -> int:
-    """Those that data place anew at every point."""
+    """Those that data place anew at every point, and so go lane by lane."""
     indices = (index_values([access.offset]) for access in own_accesses(nest))
     return sum(any(value.symbols.issuperset(nest.axes) for value in each) for each in indices)
 
@@ -48,7 +47,7 @@ def _uneven_accesses(nest: Nest) -> int:
 def work(statement: Statement) -> int:
     """A rough count of processor cycles."""
     if isinstance(statement, Nest):
-        each = instructions(statement) + _LANE_BY_LANE * _uneven_accesses(statement)
+        each = instructions(statement) + LANES * _uneven_accesses(statement)
         return (points(statement) // LANES + 1) * (each // _PER_CYCLE + 1)
     if isinstance(statement, Product):
         batch, rows, columns, inner = (estimate(axis.extent) for axis in statement.axes)

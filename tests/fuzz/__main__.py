@@ -42,6 +42,9 @@ def main():
         "--family", choices=families.by_file(), action="append", help="default: some at random"
     )
     parser.add_argument("--transform", choices=transforms.TRANSFORMS, help="check this of each")
+    parser.add_argument(
+        "--second-order", type=int, default=1, metavar="N", help="for one program in N only"
+    )
     parser.add_argument("--strict", action="store_true", help="report eager fallbacks too")
     parser.add_argument("--reports", type=int, default=3, help="how many of each kind to shrink")
     options = parser.parse_args()
@@ -61,6 +64,8 @@ def main():
     try:
         for seed, program in itertools.islice(programs, options.count):
             back_ends = options.back_end or routes or routes_for(seed)
+            if not options.transform:
+                compare = functools.partial(check, order=1 if seed % options.second_order else 2)
             if finding := compare(program, back_ends, options.strict):
                 failures[finding.kind].append(seed)
                 if len(failures[finding.kind]) <= options.reports:

@@ -24,7 +24,7 @@ class Finding(NamedTuple):
     detail: str
 
 
-def observe(function, arguments):
+def observe(function, arguments, order=2):
     """Everything that a caller can see, by name."""
     outputs = function(*arguments)
     seen = {f"output {at}": x for at, x in enumerate(outputs)}
@@ -37,10 +37,10 @@ def observe(function, arguments):
         seen[f"aliases {at}"] = [_kinship(x, other) for other in (*arguments, *outputs)]
     leaves = [x for x in arguments if x.requires_grad and x.is_leaf]
     yield from seen.items()
-    gradients = _gradients(outputs, leaves)
+    gradients = _gradients(outputs, leaves, create_graph=order > 1)
     yield from ((f"gradient {at}", x) for at, x in enumerate(gradients))
     # Whether a second derivative of zero is None follows from how each formula is written.
-    for at, x in enumerate(_gradients(gradients, leaves)):
+    for at, x in enumerate(_gradients(gradients, leaves) if order > 1 else ()):
         yield f"second_gradient {at}", torch.zeros_like(leaves[at]) if x is None else x
 
 
@@ -51,13 +51,13 @@ def _kinship(x, other):
     return "shared" if memory and x.numel() and other.numel() else "apart"
 
 
-def _gradients(values, leaves):
+def _gradients(values, leaves, create_graph=False):
     roots = [x for x in values if x is not None and x.requires_grad]
     if not roots:
         return [None] * len(leaves)
     weights = [(torch.arange(x.numel(), dtype=x.dtype) + 1).cos().view(x.shape) for x in roots]
     loss = sum((x * weight).sum() for x, weight in zip(roots, weights, strict=True))
-    return torch.autograd.grad(loss, leaves, create_graph=True, allow_unused=True)
+    return torch.autograd.grad(loss, leaves, create_graph=create_graph, allow_unused=True)
 
 
 def _until_error(observations):
@@ -83,11 +83,11 @@ def _close(actual, expected, tolerance):
     return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def expectations(program, sizes, tolerance):
+def expectations(program, sizes, tolerance, order=2):
     """What eager gives, up to the first result that rounding alone could change."""
     function, nudge = program.function(with_source=False), torch.finfo(program.dtype).eps * 4
-    plain = _until_error(observe(function, program.arguments(sizes)))
-    nudged = _until_error(observe(function, program.arguments(sizes, nudge)))
+    plain = _until_error(observe(function, program.arguments(sizes), order))
+    nudged = _until_error(observe(function, program.arguments(sizes, nudge), order))
     stable = {}
     for name, item in plain.items():
         if not _close(nudged.get(name), item, tolerance / 10):
@@ -96,10 +96,10 @@ def expectations(program, sizes, tolerance):
     return stable
 
 
-def check(program, back_ends=DEFAULT, strict=False):
+def check(program, back_ends=DEFAULT, strict=False, order=2):
     """The first difference from eager, or None. With `strict`, so is running eagerly."""
     tolerance = 1e-9 if program.dtype == torch.float64 else 3e-4
-    calls = [(sizes, expectations(program, sizes, tolerance)) for sizes in program.sizes]
+    calls = [(sizes, expectations(program, sizes, tolerance, order)) for sizes in program.sizes]
     for back_end in back_ends:
         with (
             mock.patch.dict(os.environ, AUTODIFF_KERNELS=BACK_ENDS[back_end]),
@@ -116,15 +116,16 @@ def check(program, back_ends=DEFAULT, strict=False):
                 wanted = {
                     k: x for k, x in expected.items() if not by_text or k.split()[0] not in UNSEEN
                 }
-                if problem := _compare(compiled, program.arguments(sizes), wanted, tolerance):
+                observed = observe(compiled, program.arguments(sizes), order)
+                if problem := _compare(observed, wanted, tolerance):
                     return Finding(back_end, problem[0], f"at {sizes}: {problem[1]}")
     return None
 
 
-def _compare(compiled, arguments, expected, tolerance):
+def _compare(observed, expected, tolerance):
     try:
         # Nothing past the last expectation is asked for: eager itself may refuse it.
-        seen = (item for name, item in observe(compiled, arguments) if name in expected)
+        seen = (item for name, item in observed if name in expected)
         for (name, wanted), item in zip(expected.items(), seen, strict=False):
             if not _close(item, wanted, tolerance):
                 return name.split()[0], f"{name} is\n{item}\nbut in eager\n{wanted}"

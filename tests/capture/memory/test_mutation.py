@@ -97,6 +97,7 @@ def masks_and_indices(x, y):
     t[t > 0.5] = 0.0
     t[torch.tensor([0, 2])] = y[:2]
     t[1, [0, 3]] += 1
+    t[t.sum() > 0.2] -= 1
     return t.masked_fill_(y > 1, -1)
 
 

@@ -15,8 +15,8 @@ from autodiff.kernels.addresses import step_along, unravel
 from autodiff.kernels.cost import points
 from autodiff.kernels.substitution import Substitution
 
-_LINE_BYTES = 64
-_RUN_BYTES = 512  # Of each row, in one block.
+_SHORT_STEP_BYTES = 32  # Of each row. A longer step makes good use of its cache lines.
+_RUN_BYTES = 2048  # Of each row, in one block.
 _FEWEST_ROWS = 4
 _FEWEST_STEPS = 8  # In a block, and two blocks at least.
 _MOST_BYTES = 1 << 20  # Of a block's copy.
@@ -90,7 +90,7 @@ def _window(
     buffer: kir.Buffer, offsets: list[Size], loop: kir.Repeat, inner: set[kir.Axis]
 ) -> _Window | None:
     step = step_along(offsets[0], loop.index)
-    if not isinstance(step, int) or not 0 < step * buffer.dtype.itemsize < _LINE_BYTES:
+    if not isinstance(step, int) or not 0 < step * buffer.dtype.itemsize < _SHORT_STEP_BYTES:
         return None
     strides = zip(buffer.sizes, contiguous_strides(buffer.sizes), strict=True)
     dims = [dim for dim, (size, stride) in enumerate(strides) if size != 1 and stride == step]

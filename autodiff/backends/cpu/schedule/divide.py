@@ -29,6 +29,7 @@ _MOST_SERIAL_STATEMENTS = 8  # Short functions are more often equal, and so shar
 _LOOK_AHEAD = 12  # Statements that may be passed over in search of more for a task.
 _MANY_PARTS = 6  # For each thread: so many that an uneven share hardly matters.
 _ROWS_FOR_TOTALS = 8  # For each thread: with fewer, adding up its sums costs as much as the work.
+_TERMS_PER_COPY = 2  # That repay clearing an element of a table and adding it up.
 _LONG_RUN = 32  # Adjacent elements that make a tile across the outermost axis worth walking.
 
 
@@ -137,12 +138,13 @@ class _TaskScheduler:
     def small_tables(self, statement: kir.Statement) -> set[kir.Buffer]:
         """Those that it scatters so much into that each thread can have a copy."""
         stores = statement.stores if isinstance(statement, kir.Nest) else []
+        copies = _TERMS_PER_COPY * self.threads
         added = Counter(store.target.buffer for store in stores if store.accumulates)
         return {
             table
             for table, count in added.items()
             if table.sizes and table.dtype not in HALVES and isinstance(statement, kir.Nest)
-            if count * points(statement) >= self.threads * estimate(product(table.sizes))
+            if count * points(statement) >= copies * estimate(product(table.sizes))
         }
 
     def is_even(self, parts: int) -> bool:
@@ -228,8 +230,8 @@ class _TaskScheduler:
 
 
 def _has_heavy_leaf(body: list[kir.Statement]) -> bool:
-    """Whether a nest or a product in it is worth two threads by itself."""
-    return any(not kir.bodies(s) and work(s) >= 2 * WORK_PER_THREAD for s in kir.walk(body))
+    """Whether a nest or a product in it is worth waking threads, and moving its data between cores."""
+    return any(not kir.bodies(s) and work(s) >= 4 * WORK_PER_THREAD for s in kir.walk(body))
 
 
 def _gains_by_joining(
