@@ -11,7 +11,7 @@ from autodiff.ir.control import If, Loop, insert_branch, insert_loop, thread
 from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.shorthands import zeros_like
 from autodiff.ir.types import BOOL, INT
-from autodiff.passes.loops.rows import Rows, sliced_input
+from autodiff.passes.loops.rows import Rows, is_wasteful_to_stack, sliced_input
 
 if TYPE_CHECKING:
     from autodiff.gradients.sweep import Sweep
@@ -110,7 +110,8 @@ class _ReverseStep:
                     sums.add(stacked, whole._replace(value=ops.select(whole.value, 0, self.index)))
             for node in reversed(loop.body.nodes):
                 row = sums.get(node.output) if len(node.outputs) == 1 else None
-                if row is not None and (source := sliced_input(loop, node.output)):
+                source = row and sliced_input(loop, node.output)
+                if row and source and not is_wasteful_to_stack(loop, row.value):
                     self.slices.append(_Slice(*source, row.or_zeros(), row.defined))
                     sweep.reached.add(node.output)
                 else:

@@ -7,7 +7,9 @@ from autodiff.ir.control import UNBOUNDED, Loop, drop_outputs, thread
 from autodiff.ir.errors import UndecidableError
 from autodiff.ir.graph import Value
 from autodiff.ir.ops.registry import PURE
+from autodiff.ir.sizes import size_max
 from autodiff.passes.dce import prune
+from autodiff.passes.loops.ranges import range_of
 
 MAX_WHILES = 16
 """Counting copies a loop with those inside it, so a nest's graph grows exponentially."""
@@ -36,9 +38,10 @@ def count_trips(loop: Loop) -> Loop:
     is_bounded = (
         loop.limit.is_constant and limit != UNBOUNDED and graph.facts.proves_at_most(0, limit)
     )
-    symbol = graph.facts.fresh_symbol(
-        "trips", low=int(loop.always_runs), high=limit if is_bounded else None
-    )
+    most = limit if is_bounded else None
+    if not loop.limit.is_constant and (ends := range_of(loop.limit)):
+        most = size_max(ends.high, 0)
+    symbol = graph.facts.fresh_symbol("trips", low=int(loop.always_runs), high=most)
     with Builder(loop.node):
         count = _run_to_count(loop) if loop.can_break else ops.maximum(limit, 0)
         ops.bind_size(count, size=symbol.size)

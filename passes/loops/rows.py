@@ -12,6 +12,7 @@ from autodiff.ir.sizes import Expr, Size, symbols_of
 from autodiff.ir.types import INT, ScalarType
 from autodiff.passes.loops.analysis import symbols_bound_in
 from autodiff.passes.patterns import is_plain
+from autodiff.passes.rules.sums import is_plain_sum, scatter_into_zeros
 
 _DEEPEST_INDEX = 16  # Operations in an index expression.
 
@@ -127,3 +128,17 @@ def sliced_input(loop: Loop, value: Value) -> tuple[Value, Rows] | None:
         return None
     rows = rows_of(loop, node)
     return (node.inputs[0], rows) if rows else None
+
+
+def is_wasteful_to_stack(loop: Loop, row: Value) -> bool:
+    """A row of zeros but for a few moving elements, in a loop that runs again and again."""
+    assert loop.node.block is not None
+    is_inner = any(outer.op is ops.loop for outer in loop.node.block.enclosing())
+    return is_inner and _has_few_elements(row)
+
+
+def _has_few_elements(row: Value, depth: int = _DEEPEST_INDEX) -> bool:
+    if row.node is not None and is_plain_sum(row.node) and depth:
+        return all(_has_few_elements(term, depth - 1) for term in row.node.inputs[:2])
+    scatter = scatter_into_zeros(row)
+    return scatter is not None and not all(value.is_constant for value in scatter.inputs[2:])

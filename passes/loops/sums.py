@@ -27,7 +27,7 @@ from autodiff.passes.loops.accumulators import (
     keep_terms,
 )
 from autodiff.passes.loops.analysis import may_run_after, sequence_loops, symbols_bound_in
-from autodiff.passes.loops.rows import rows_of
+from autodiff.passes.loops.rows import is_wasteful_to_stack, rows_of
 from autodiff.passes.loops.sequences import Sequences, is_checkpointed, outer_copy, varies
 from autodiff.passes.patterns import is_plain, made_by
 from autodiff.passes.rules.sums import is_plain_sum, scatter_into_zeros, total_of
@@ -183,7 +183,9 @@ def _is_contractible(loop: Loop, core: Value) -> bool:
     if made_by(core, ops.mm, ops.bmm, ops.filter_gradient):
         return True
     scatter = scatter_into_zeros(core)
-    return scatter is not None and (scatter.op is ops.scatter_add or bool(rows_of(loop, scatter)))
+    if scatter is None or scatter.op is ops.scatter_add:
+        return scatter is not None
+    return bool(rows_of(loop, scatter)) and not is_wasteful_to_stack(loop, scatter.inputs[1])
 
 
 def _contract(sequences: Sequences, core: Value) -> Value | None:

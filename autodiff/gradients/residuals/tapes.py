@@ -4,7 +4,7 @@ One minimum cut decides for all depths at once. A kept value leaves a loop as a 
 as one more output of its branch, and is read back in the block that mirrors its own.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from autodiff.gradients.residuals import costs
@@ -12,6 +12,7 @@ from autodiff.gradients.residuals.undo import UndoLog, possible_logs
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder
 from autodiff.ir.control import Loop, hand_out
+from autodiff.ir.estimates import estimate
 from autodiff.ir.graph import Block, Node, Value, nested_nodes
 from autodiff.ir.ops.registry import CONSTANT, INLINE, POINTWISE, PRODUCT, VIEW
 from autodiff.ir.ordering import operands_first
@@ -22,6 +23,10 @@ from autodiff.ir.types import TensorType, Type, symbols_in
 from autodiff.passes.min_cut import NEVER, choose_recomputed
 from autodiff.passes.patterns import SLICE_OF
 from autodiff.passes.segments import can_run_again, is_inside_segment
+
+_TABLE_SHARE = 4  # A loop that writes less than one part in so many of a buffer fills a table.
+# Their gradients read no tensor.
+_MOVING = (*SLICE_OF, ops.scatter_put, ops.scatter_add, ops.add, ops.full, ops.zero_unless)
 
 
 class Reverse(NamedTuple):
@@ -153,7 +158,7 @@ class Tapes:
         if parent in self.symbols:
             # Its tapes cannot be kept for every step round it, so it runs again to fill them.
             varies = self.symbols[parent].keys() & symbols_used(node)
-            if varies or _tapes_only_carried(parent):
+            if (varies and not self._is_better_padded(node, varies)) or _tapes_only_carried(parent):
                 self._replayed.add(node)
         numbers = {
             symbol: inner.inputs[0]
@@ -171,6 +176,26 @@ class Tapes:
             logs = (log for log in possible_logs(Loop(node)) if self._is_worth_logging(log))
             self.logs.update((version, log) for log in logs for version in log.versions)
 
+    def _is_better_padded(self, node: Node, varying: Set[Symbol]) -> bool:
+        """Whether a loop fills a table, all of which would be kept for each run to start from."""
+        if node.op is not ops.loop or node.block is None or not Loop(node).is_counted:
+            return False
+        if any(self._most(symbol.size, node.block) is None for symbol in varying):
+            return False
+        loop = Loop(node)
+        steps = self._most(loop.trips, node.block)
+        table = max(map(_elements, loop.carried), default=0)
+        if steps is None or table <= _TABLE_SHARE * estimate(steps):
+            return False
+        large = (
+            inner
+            for inner in loop.body.walk()
+            if _TABLE_SHARE * estimate(steps) * max(map(_elements, inner.outputs), default=0)
+            > table
+            if VIEW not in inner.op.traits and not inner.blocks
+        )
+        return all(inner.op in _MOVING for inner in large)
+
     def _is_worth_logging(self, log: UndoLog) -> bool:
         return self._log_cost(log) < costs.save_cost(log.versions[0])
 
@@ -178,6 +203,15 @@ class Tapes:
         """The final buffer is also copied for the reverse loop to write to."""
         tapes = sum(self._tape_cost(write.new) for write in log.writes)
         return tapes + 2 * costs.save_cost(log.final)
+
+    def _most(self, size: Size, block: Block) -> Size | None:
+        """What the size never exceeds, whatever the block binds in each of its runs."""
+        bound, node = self.symbols[block], owner_of(block)
+        steps: dict[Symbol, Size] = {}
+        if node.op is ops.loop:
+            step = Symbol("step", 0, Loop(node).trips - 1).size
+            steps = {symbol: step for symbol, source in bound.items() if source.block is block}
+        return upper_bound(substitute(size, steps), {*bound, *symbols_of(*steps.values())})
 
     def _padded_type(self, value: Value) -> Type | None:
         """A type with room for `value` in every run of its block, if there is one."""
@@ -187,12 +221,7 @@ class Tapes:
             return kind
         if not isinstance(kind, TensorType):
             return None
-        steps: dict[Symbol, Size] = {}
-        if node.op is ops.loop:
-            step = Symbol("step", 0, Loop(node).trips - 1).size
-            steps = {symbol: step for symbol, source in bound.items() if source.block is block}
-        local = {*bound, *symbols_of(*steps.values())}
-        room = [upper_bound(substitute(size, steps), local) for size in kind.sizes]
+        room = [self._most(size, block) for size in kind.sizes]
         sizes = [size_max(size, 0) for size in room if size is not None]
         from_data = {symbol for symbol in symbols_of(*sizes) if symbol.hint is None}
         if len(sizes) < kind.rank or (from_data and not from_data <= symbols_used(node)):
@@ -356,6 +385,10 @@ class Tapes:
         outer = self._usable_exit(block, value) or hand_out(block, value)
         self._keep(outer)
         return outer
+
+
+def _elements(value: Value) -> int:
+    return estimate(value.type.numel) if isinstance(value.type, TensorType) else 0
 
 
 def _is_read_from_buffer(value: Value) -> bool:

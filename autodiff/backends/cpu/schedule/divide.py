@@ -230,7 +230,7 @@ class _TaskScheduler:
 
 
 def _has_heavy_leaf(body: list[kir.Statement]) -> bool:
-    """Whether a nest or a product in it is worth waking threads, and moving its data between cores."""
+    """Whether a nest or a product in it is worth moving its data between cores."""
     return any(not kir.bodies(s) and work(s) >= 4 * WORK_PER_THREAD for s in kir.walk(body))
 
 
