@@ -54,7 +54,6 @@ from autodiff.passes.conditional_work import (
     work_for,
 )
 from autodiff.passes.gradient_flow import can_have_gradient
-from autodiff.passes.lanes import is_short, lanes_pay, lanes_rule, rows_first, rows_last
 from autodiff.passes.loops.analysis import ON_UNDEFINED, cannot_fail
 from autodiff.passes.patterns import is_plain
 
@@ -73,7 +72,6 @@ class Batch(NamedTuple):
     draws: Container[Node] = ()
     total: Size = 0
     numbers: Value | None = None
-    in_lanes: bool = False  # Whether short rows are computed as `lanes.py` says.
     mask: Value | None = None  # The rows that are meant to run, unless all are.
     taped: Container[Value] = ()  # The values that a gradient taken outside the `vmap` may pass.
 
@@ -249,14 +247,8 @@ class _Vectorizer:
     def start(
         self, nodes: Sequence[Node], results: Sequence[Value], end: Node | None = None
     ) -> None:
-        """Choose a layout by what the loops do, and run."""
         varying = self._analysed(nodes).values
-        loops = [node for node in nested_nodes(nodes) if node.op is ops.loop]
-        steps = [node for loop in loops for node in Loop(loop).body.walk() if not node.blocks]
-        steps = [node for node in steps if not varying.isdisjoint(node.outputs)]
-        if all(map(is_plain, steps)):
-            self.batch = self.batch._replace(in_lanes=lanes_pay(steps, self.batch.size))
-        if loops or any(node.op is ops.if_ for node in nested_nodes(nodes)):
+        if any(node.op in (ops.loop, ops.if_) for node in nested_nodes(nodes)):
             self.batch = self.batch._replace(taped=taped_values(nodes, results) & varying)
         self.run(nodes, results, end)
 
@@ -307,9 +299,7 @@ class _Vectorizer:
     def _rule(self, node: Node) -> Callable[..., Any] | None:
         if node in self.batch.draws or node.blocks or node.subgraph or not is_plain(node):
             return None
-        flags = list(map(self.varies, node.inputs))
-        rule = batching_rule(node, flags)
-        return (rule and self.batch.in_lanes and lanes_rule(node, flags)) or rule
+        return batching_rule(node, list(map(self.varies, node.inputs)))
 
     # A loop over rows.
 
@@ -392,23 +382,7 @@ class _Vectorizer:
     def _type(self, value: Value, varies: bool = True) -> Type:
         return stack_type(self.batch.size, value.type) if varies else value.type
 
-    # What a loop carries or a branch gives is stored, so there the layout must be spelled out.
-
-    def _is_in_lanes(self, like: Value) -> bool:
-        return self.batch.in_lanes and is_short(like)
-
-    def _stored(self, value: Value, varies: bool) -> Value:
-        result = self.result(value, varies)
-        return rows_last(result) if varies and self._is_in_lanes(value) else result
-
-    def _loaded(self, stored: Value, like: Value, varies: bool = True) -> Operand:
-        if not varies:
-            return stored
-        return Batched(rows_first(stored) if self._is_in_lanes(like) else stored)
-
     def _choose(self, mask: Value, then: Value, otherwise: Value, like: Value) -> Value:
-        if self._is_in_lanes(like):
-            return rows_first(ops.where(mask, rows_last(then), rows_last(otherwise)))
         return ops.where(on_device(with_rank(mask, like.rank), then.device), then, otherwise)
 
     def _or_row(self, mask: Value, rows: Value, first: Value, like: Value) -> Value:
@@ -430,10 +404,10 @@ class _Vectorizer:
             return build_block([], lambda: self._inside(block, redone)._results(block, flags))
 
         outputs = insert_branch(condition.literal, list(map(arm, node.blocks))).outputs
-        return list(map(self._loaded, outputs, node.outputs, flags))
+        return list(map(_operand, outputs, flags))
 
     def _results(self, block: Block, flags: Sequence[bool]) -> list[Value]:
-        return list(map(self._stored, block.results, flags))
+        return list(map(self.result, block.results, flags))
 
     def _arm(self, block: Block, mask: Value) -> Sequence[Value]:
         """The block's results in the rows of `mask`, and anything at all in the others."""
@@ -482,24 +456,20 @@ class _Vectorizer:
         redone = self._redone_for(loop.node)
 
         def step(index: Value, *carried: Value) -> list[Value]:
-            starts = [index, *map(self._loaded, carried, loop.carried, flags)]
+            starts = [index, *map(_operand, carried, flags)]
             given = dict(zip(loop.body.parameters, starts, strict=True))
             inner = self._inside(loop.body, {**redone, **given})
             return inner._results(loop.body, [False, *flags])
 
-        initials = list(map(self._stored, loop.initials, flags))
+        initials = list(map(self.result, loop.initials, flags))
         body = build_block([INT, *map(_carried_type, initials, loop.carried)], step)
         limit, enters = (self.result(value, False).literal for value in (loop.limit, loop.enters))
         made = insert_loop(limit, enters, initials, body, **loop.node.attributes)
         stacks = [
-            Batched(move_dim(stack, stack.rank - 1 if self._is_in_lanes(row) else 1, 0))
-            if varies
-            else stack
-            for stack, row, varies in zip(
-                made.stacks, loop.stacked, flags[len(initials) :], strict=True
-            )
+            Batched(move_dim(stack, 1, 0)) if varies else stack
+            for stack, varies in zip(made.stacks, flags[len(initials) :], strict=True)
         ]
-        return [*map(self._loaded, made.finals, loop.finals, flags), *stacks]
+        return [*map(_operand, made.finals, flags), *stacks]
 
     def _masked_loop(self, loop: Loop) -> Sequence[Operand]:
         """It runs while any row would. A row that has ended keeps its values."""
@@ -510,13 +480,12 @@ class _Vectorizer:
             return flags & (limit.stacked > index) if isinstance(limit, Batched) else flags
 
         def step(index: Value, active: Value, *carried: Value) -> list[Value]:
-            starts = list(map(self._loaded, carried, loop.carried))
+            starts = list(map(Batched, carried))
             given = dict(zip(loop.body.parameters, [index, *starts], strict=True))
             goes_on, *updated = self._masked(loop.body, active, {**redone, **given})
             kept = []
             for new, old, like in zip(updated, starts, loop.carried, strict=True):
-                chosen = self._choose(active, new, all_rows(old, self.batch.size), like)
-                kept.append(rows_last(chosen) if self._is_in_lanes(like) else chosen)
+                kept.append(self._choose(active, new, all_rows(old, self.batch.size), like))
             active = active & running(goes_on, index + 1)
             return [in_any_row(Batched(active)), active, *kept]
 
@@ -527,12 +496,12 @@ class _Vectorizer:
             # A row that takes no step still uses an initial value, if it uses the final one.
             found = {} if final in self.batch.taped else self._redone([initial], entering)
             initials.append(
-                (_Vectorizer(self.batch, found) if found else self)._stored(initial, True)
+                (_Vectorizer(self.batch, found) if found else self).result(initial, True)
             )
         body = build_block([INT, active.type, *map(_carried_type, initials, loop.carried)], step)
         most = UNBOUNDED if isinstance(limit, Batched) else limit.literal
         made = insert_loop(most, in_any_row(Batched(active)), [active, *initials], body)
-        return list(map(self._loaded, made.finals[1:], loop.finals))
+        return list(map(Batched, made.finals[1:]))
 
     # Work that a row may never come to use.
 
@@ -655,6 +624,10 @@ def _are_harmless(nodes: Iterable[Node]) -> bool:
         or (cannot_fail(node) and PRODUCT not in node.op.traits)
         for node in nodes
     )
+
+
+def _operand(result: Value, varies: bool) -> Operand:
+    return Batched(result) if varies else result
 
 
 def _carried_type(initial: Value, old: Value) -> Type:

@@ -39,14 +39,15 @@ def flat_apply(node: AutogradNode, f: Run, general: Callable[..., Any]) -> Run:
     ]
     saved = (*tensors, *numbers)
     captured = [saved[at] for at in node.captured_order]
+    versions = (f"None if {x} is None or {x}.is_inference() else version_of({x})" for x in tensors)
     feeding = (f"({at}, ref({values[slot]}))" for at, slot in node.feeding)
     spread = [part.inputs.index(at) + 1 if at in part.inputs else 0 for at in range(len(inputs))]
     source = f"""
 def forward(ctx, {_listed(inputs)}):
     {_listed(outputs)} = f({_listed(inputs)})
     ctx.materialize_grads = False
-    ctx.to_save = saved = ({_listed(tensors)})
-    {"" if torch_private.UNPACKS_ONE_SAVED else "ctx.versions = versions_of(saved)"}
+    ctx.to_save = ({_listed(tensors)})
+    {"" if torch_private.UNPACKS_ONE_SAVED else f"ctx.versions = ({_listed(versions)})"}
     {f"ctx.numbers = {_listed(numbers)}" if numbers else ""}
     {f"ctx.feeding = {_listed(feeding)}" if node.feeding else ""}
     return {_listed(outputs[at] for at in part.vjps)}
@@ -81,7 +82,7 @@ def first_or_unusual(ctx, *grads):
         "general": general,
         "arranger": _arranger,
         "usual": (False,) * len(real) + (True,) * len(others),
-        "versions_of": versions_of,
+        "version_of": torch_private.version_of,
         "ref": reference_to,
         "refuse_hooks": refuse_hooks,
         "Tensor": torch.Tensor,
@@ -94,16 +95,6 @@ def first_or_unusual(ctx, *grads):
     function = function_class(scope["forward"])
     torch_private.backward_class(function).node = node
     return unwrapped_apply(function, scope["backward"])
-
-
-def versions_of(saved: Iterable[Any]) -> list[int | None]:
-    """None for what has no version. Torch itself refuses to save an inference tensor."""
-    return [
-        torch_private.version_of(x)
-        if isinstance(x, torch.Tensor) and not x.is_inference()
-        else None
-        for x in saved
-    ]
 
 
 def function_class(forward: Run) -> Any:

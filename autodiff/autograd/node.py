@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -21,7 +21,6 @@ from autodiff.autograd.flat_node import (
     flat_apply,
     function_class,
     unwrapped_apply,
-    versions_of,
 )
 from autodiff.autograd.transformed import TransformedGraph, can_be_transformed
 from autodiff.backends.compile import Executable, interpreted
@@ -298,7 +297,7 @@ class GeneralFunction:
         ctx.materialize_grads = False
         ctx.to_save = saved = node.pick_tensors(values)
         if not torch_private.UNPACKS_ONE_SAVED:
-            ctx.versions = versions_of(saved)
+            ctx.versions = _versions_of(saved)
         if node.pick_numbers is not None:
             ctx.numbers = node.pick_numbers(values)
         return node.pick_outputs(values)
@@ -356,7 +355,7 @@ def _what_is_still_needed(
             if output is None and torch_private.UNPACKS_ONE_SAVED:
                 saved[at].unpack()  # Checks the version.
             elif output is None:
-                if versions_of([saved[at].data]) != [ctx.versions[at]]:
+                if _versions_of([saved[at].data]) != [ctx.versions[at]]:
                     raise error
             elif output < node.split.real_outputs and torch_private.version_of(saved[at].data):
                 raise error
@@ -373,3 +372,13 @@ def _is_wanted(edge: Any) -> bool:
 
 
 _apply = unwrapped_apply(function_class(GeneralFunction.forward), GeneralFunction.backward)
+
+
+def _versions_of(saved: Iterable[Any]) -> list[int | None]:
+    """None for what has no version. Torch itself refuses to save an inference tensor."""
+    return [
+        torch_private.version_of(x)
+        if isinstance(x, torch.Tensor) and not x.is_inference()
+        else None
+        for x in saved
+    ]

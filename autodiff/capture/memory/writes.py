@@ -72,7 +72,9 @@ def check_overlap(target: View, operands: Sequence[Any]) -> None:
         if spans[0] is None or spans[1] is None:
             continue
         (start, end), (other_start, other_end) = spans[0], spans[1]
-        same = spans[0] == spans[1] and target.layout.strides == operand.layout.strides
+        # An assignment drops the leading dimensions, of size 1, that its value has too many.
+        extra = max(len(operand.layout.strides) - len(target.layout.strides), 0)
+        same = spans[0] == spans[1] and target.layout.strides == operand.layout.strides[extra:]
         if not same and start < other_end and other_start < end:
             raise ShapeError("an op reads and writes memory that partly overlaps")
 

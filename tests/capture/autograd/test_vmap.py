@@ -263,7 +263,7 @@ def test_an_ensemble_with_its_own_filters_and_statistics():
     assert_like_eager(run, (doubles(2, 2, 5, 5), doubles(3, 4, 1, 2, 2), *statistics))
 
 
-@pytest.mark.parametrize("rows", [3, 9])  # From 8 on, short rows are laid out across the lanes.
+@pytest.mark.parametrize("rows", [3, 9])
 def test_small_matrices_through_nested_loops_that_differ_by_row(rows):
     def halved(x, count, w):
         for step in range(count):

@@ -98,6 +98,7 @@ def masks_and_indices(x, y):
     t[torch.tensor([0, 2])] = y[:2]
     t[1, [0, 3]] += 1
     t[t.sum() > 0.2] -= 1
+    t[:1][0] = t[:1]
     return t.masked_fill_(y > 1, -1)
 
 

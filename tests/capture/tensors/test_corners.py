@@ -196,8 +196,11 @@ amplify = Amplify.apply
 
 
 def test_apply_is_captured_however_it_is_reached():
+    takes_keywords = torch.__version__ >= "2.13"
+
     def amplified(x):
-        return amplify(x).sin() + Amplify.apply(x, gain=5.0).cos()
+        louder = Amplify.apply(x, gain=5.0) if takes_keywords else Amplify.apply(x, 5.0)
+        return amplify(x).sin() + louder.cos()
 
     assert assert_agrees(amplified, *[lambda: (leaf(3),)] * 3).compilations == 1
 

@@ -222,13 +222,27 @@ def _write_panel(kernel: Microkernel, module: Module, name: str) -> None:
             with code.when(adds.ne(0)):
                 for total, address, mask in cells:
                     total.set(total.get() + memory.load(kernel.result, address, mask))
-            for total, address, mask in cells:
-                memory.store(total.get(), address, mask)
+            if kernel.masked and "avx512vl" not in module.features:  # There masked stores are slow.
+                with code.when(columns >= kernel.width):
+                    for total, address, _ in cells:
+                        memory.store(total.get(), address)
+                with code.when(columns < kernel.width):
+                    for total, address, mask in cells:
+                        memory.store(total.get(), address, mask)
+            else:
+                for total, address, mask in cells:
+                    memory.store(total.get(), address, mask)
 
         done = rows / kernel.rows * kernel.rows
+        if kernel.rows == 6:  # One or two rows have too few sums to hide an addition's latency.
+            is_few = (done > 0) & (rows > done) & (rows - done <= 2)
+            done = is_few.select(done - kernel.rows, done)
         with code.loop(0, done, kernel.rows) as first:
             tile(first, kernel.rows)
-        for height in (4, 2, 1):  # Fewer than 8 rows are left.
+        with code.loop(done, rows - 3, 4) as first:
+            tile(first, 4)
+        done = rows - ((rows - done) & 3)
+        for height in (3, 2, 1) if kernel.rows == 6 else (2, 1):
             fits = rows - done >= height
             with code.when(fits):
                 tile(done, height)

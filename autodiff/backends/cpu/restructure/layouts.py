@@ -5,8 +5,9 @@ Temporaries and tapes can be laid out in any way. An input that is read many tim
 """
 
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from autodiff.backends.cpu.restructure.dimensions import Dimension, dimensions_of
@@ -36,6 +37,11 @@ class _Move(NamedTuple):
 
 
 Moves = dict[kir.Buffer, _Move]
+
+
+class _Option(NamedTuple):
+    dimension: Dimension
+    moves: Moves
 
 
 def choose_layouts(program: kir.Program, target: Target, threads: int) -> None:
@@ -118,18 +124,18 @@ class _LayoutChoice:
             for nest, axis in dimension.axes:
                 if (length := min(estimate(axis.extent), LANES)) >= _SHORTEST:
                     promise[dimension] += int(wasted.get(nest, 0) * length / LANES)
-        options = {each: self.moves_for(each) for each, n in promise.items() if 2 * n >= wanted}
-        tried = [each for each, _ in promise.most_common() if options.get(each)][:_MOST_TRIED]
-        chosen: Moves = {}
+        promising = (each for each, n in promise.most_common() if 2 * n >= wanted)
+        options = (_Option(each, moves) for each in promising for moves in self.moves_for(each))
+        tried, chosen = list(itertools.islice(options, _MOST_TRIED)), Moves()
         while tried:
-            trials = {each: self.trial(each, options[each], chosen) for each in tried}
-            best = max(trials, key=lambda each: trials[each][0])
-            gain, costs = trials[best]
+            trials = [self.trial(*option, chosen) for option in tried]
+            (gain, costs), best = max(zip(trials, tried, strict=True), key=lambda pair: pair[0][0])
             if gain < (wanted / 4 if chosen else wanted):
                 break
-            chosen = {**options[best], **chosen}
+            chosen = {**best.moves, **chosen}
             self.costs.update(costs)
-            tried = [d for d in tried if trials[d][0] > 0 and options[d].keys() - chosen.keys()]
+            left = zip(tried, trials, strict=True)
+            tried = [each for each, (gain, _) in left if gain > 0 and each.moves.keys() - chosen]
         return chosen
 
     def waste(self, nest: kir.Nest) -> float:
@@ -138,15 +144,18 @@ class _LayoutChoice:
         full = order.instructions * points(nest) / order.widest
         return max(self.costs[nest] - full * self.runs[nest], 0)
 
-    def moves_for(self, dimension: Dimension) -> Moves:
-        dims: dict[kir.Buffer, int] = {}
+    def moves_for(self, dimension: Dimension) -> Iterator[Moves]:
+        """A buffer may have it twice, as one of all pairs does: then it may stay, or be turned."""
+        dims: dict[kir.Buffer, list[int]] = {}
         for buffer, step in dimension.strides:
-            strides = zip(buffer.sizes, contiguous_strides(buffer.sizes), strict=True)
-            for dim, (size, stride) in enumerate(strides):
-                if size != 1 and stride == step:
-                    dims[buffer] = max(dim, dims.get(buffer, 0))
-        moves = ((buffer, self.move_of(buffer, dim)) for buffer, dim in dims.items())
-        return {buffer: move for buffer, move in moves if move is not None}
+            strides = enumerate(zip(buffer.sizes, contiguous_strides(buffer.sizes), strict=True))
+            found = [dim for dim, (size, stride) in strides if size != 1 and stride == step]
+            dims[buffer] = sorted([*dims.get(buffer, ()), *found])
+        last: Moves = {}
+        for depth in (1, 2):
+            moves = ((b, self.move_of(b, each[-depth:][0])) for b, each in dims.items() if each)
+            if (usable := {buffer: move for buffer, move in moves if move}).keys() - last.keys():
+                yield (last := usable)
 
     def move_of(self, buffer: kir.Buffer, dim: int) -> _Move | None:
         sizes, home = buffer.sizes, buffer
