@@ -17,9 +17,13 @@ def _jit(function: Any = None) -> Any:
     return _jit if function is None else function
 
 
+def problem_of(error: Exception) -> str:
+    return f"autodiff cannot compile under torch {torch.__version__}: {error}"
+
+
 def stand_in(name: str, error: Exception) -> Callable[..., Any]:
     """What does the same in eager PyTorch, after one warning. The graph API has no such thing."""
-    problem = f"autodiff cannot compile under torch {torch.__version__}: {error}"
+    problem = problem_of(error)
     own: dict[str, Callable[..., Any]] = {"jit": _jit, "value_and_grad": _value_and_grad}
     if (eager := own.get(name) or getattr(torch.func, name, None)) is None:
         raise ImportError(problem) from error

@@ -7,7 +7,6 @@ import functools
 import platform
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from torch import Tensor
 from autodiff import __version__
 from autodiff.backends import disk_cache
 from autodiff.backends.diagnostics import Diagnostics
+from autodiff.backends.own_thread import in_own_thread
 from autodiff.ir import switches
 
 _THREAD_NAME = "autodiff self-check"
@@ -51,11 +51,13 @@ def combination() -> dict[str, str]:
 @functools.cache
 def diagnosis() -> Diagnosis:
     def check() -> bytes:
-        if (found := examine()).problem:
+        # Another thread's check may have turned the kernels off, and so hidden their fault.
+        if (found := examine()).problem or switches.kernels() != kernels:
             raise _Failed(found)
         return b""
 
-    settings = switches.kernels(), switches.processor(), torch.backends.cpu.get_cpu_capability()
+    kernels = switches.kernels()
+    settings = kernels, switches.processor(), torch.backends.cpu.get_cpu_capability()
     try:
         disk_cache.fetch(f"self-check {combination()} {settings}", check)
     except _Failed as failure:
@@ -81,12 +83,10 @@ def reason_not_to_compile(diagnostics: Diagnostics) -> str:
 
 
 def examine() -> Diagnosis:
-    """In a thread of its own, which has none of the caller's modes."""
-    with ThreadPoolExecutor(1, _THREAD_NAME) as pool:
-        if not (problem := pool.submit(_difference_from_eager).result()):
-            return Diagnosis()
-        switches.turn_off_kernels()
-        without_kernels = pool.submit(_difference_from_eager).result()
+    if not (problem := in_own_thread(_THREAD_NAME, _difference_from_eager)):
+        return Diagnosis()
+    switches.turn_off_kernels()
+    without_kernels = in_own_thread(_THREAD_NAME, _difference_from_eager)
     return Diagnosis(without_kernels or problem, blames_kernels=not without_kernels)
 
 
@@ -102,21 +102,22 @@ class _Reversed(torch.autograd.Function):
         return -grad
 
 
-def _sample(state: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """It has ties, a rare argument for the C library, and one output that feeds the other."""
-    state = _Reversed.apply(state).clamp(min=0) * 2.0**60
-    state = state.sin() @ weight
-    return state, state * state
+def _sample(state: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    """It has ties, a rare argument for the C library, and one output that feeds another."""
+    state = _Reversed.apply(state).clamp(min=0)
+    product = state @ weight
+    return product, product * product, (state * 2.0**60).sin()
 
 
-def _observe(function: Callable[..., tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
-    # Enough rows for two threads. Every product and sum is exact, or nearly so.
+def _observe(function: Callable[..., tuple[Tensor, ...]]) -> dict[str, Tensor]:
+    # Enough rows for two threads. The products are exact even in bfloat16, to which
+    # `torch.set_float32_matmul_precision` lets some processors round their operands.
     numbers = torch.arange(4096 * 8, dtype=torch.float32, device="cpu")
     state = (numbers % 5 - 2).view(-1, 8).requires_grad_()
     weight = (numbers[:64] % 3 / 8).view(8, 8)
-    first, second = function(state, weight)
-    (gradient,) = torch.autograd.grad(first.sum() + second.sum(), state)
-    return {"result": second.detach(), "gradient": gradient * 2.0**-60}
+    product, square, wave = function(state, weight)
+    (gradient,) = torch.autograd.grad((product + square + wave * 2.0**-60).sum(), state)
+    return {"result": (square + wave).detach(), "gradient": gradient}
 
 
 def _difference_from_eager() -> str:

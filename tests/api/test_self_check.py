@@ -13,7 +13,7 @@ from autodiff.__main__ import main
 from autodiff.api import self_check
 from autodiff.backends.cpu.emit import arithmetic
 from autodiff.gradients.formulas.table import FORMULAS
-from autodiff.ir import ops, switches
+from autodiff.ir import ops, switches, torch_private
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +74,40 @@ def test_it_passes_under_the_callers_modes_and_draws_nothing():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_pass_with_the_kernels_just_turned_off_is_not_remembered(monkeypatch, tmp_path):
+    def beside_a_failing_thread():
+        switches.turn_off_kernels()
+        return self_check.Diagnosis()
+
+    monkeypatch.setattr(self_check, "examine", beside_a_failing_thread)
+    self_check.diagnosis()
+    assert not list(tmp_path.iterdir())
+
+
+def test_its_sample_is_the_same_if_products_round_their_operands():
+    class MediumPrecision(torch_private.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.mm.default:
+                args = [x.bfloat16().float() for x in args]
+            return function(*args, **(kwargs or {}))
+
+    expected = self_check._observe(self_check._sample)
+    with MediumPrecision():
+        torch.testing.assert_close(self_check._observe(self_check._sample), expected)
+
+
+def test_it_runs_in_a_thread_that_outlives_the_main_one():
+    program = """
+import threading, torch, autodiff
+def train():
+    threading.main_thread().join()
+    print(autodiff.jit(torch.square, strict=True)(torch.tensor(3.0)).item())
+threading.Thread(target=train).start()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.split() == ["9.0"], done.stderr
+
+
 def test_the_doctor_reports(capsys, tmp_path):
     assert main(["doctor"]) == 0
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
@@ -92,7 +126,10 @@ import torch, autodiff
 del torch._C._storage_Use_Count
 x = torch.tensor(3.0)
 print(autodiff.jit(torch.square)(x).item(), *map(float, autodiff.value_and_grad(torch.square)(x)))
+from autodiff.__main__ import main
+print(main(["doctor"]))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stdout.split() == ["9.0", "9.0", "6.0"]
-    assert done.stderr.count("_storage_Use_Count") == 1
+    assert done.stdout.split() == ["9.0", "9.0", "6.0", "1"]
+    assert done.stderr.count("_storage_Use_Count") == 2  # One warning, and the doctor's line.
+    assert "Traceback" not in done.stderr

@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -11,6 +10,7 @@ from autodiff.backends import disk_cache
 from autodiff.backends.cuda import driver
 from autodiff.backends.diagnostics import Diagnostics
 from autodiff.backends.interpreter import Interpreter
+from autodiff.backends.own_thread import in_own_thread
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder
 from autodiff.ir.control import counted_loop
@@ -52,9 +52,8 @@ def _problem_with(device: torch.device) -> str:
 
 
 def examine(device: torch.device) -> str:
-    """Empty if all is well. It runs in a thread of its own, with none of the caller's modes."""
-    with ThreadPoolExecutor(1, _THREAD_NAME) as pool:
-        return pool.submit(_first_difference, device).result()
+    """Empty if all is well."""
+    return in_own_thread(_THREAD_NAME, functools.partial(_first_difference, device))
 
 
 def _rows(x: Value, rows: Value) -> Sequence[Value]:
