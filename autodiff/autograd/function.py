@@ -152,7 +152,9 @@ class PlannedGraph:
         split = self._split = split_like_eager(graph, overwritten, planned, uncopied, may_tape)
         self.parts, self.unfused_f = split.parts, split.f
         orders = list(output_orders or [None] * split.real_outputs)
-        more = [ANY_ORDER] * (len(split.f.outputs) - split.real_outputs)
+        # An extension's kernel may read a saved tensor through its pointer.
+        saved_order = None if split.calls_python else ANY_ORDER
+        more = [saved_order] * (len(split.f.outputs) - split.real_outputs)
         self._plain = functools.cache(
             lambda: Executable(taped_for_inference(split.plain), orders, diagnostics)
         )

@@ -13,6 +13,7 @@ from autodiff.gradients.recordings import record_foreign_ops
 from autodiff.gradients.residuals.reload import supply
 from autodiff.gradients.residuals.tapes import Reverse, Tapes
 from autodiff.gradients.sweep import Sweep, count_active_loops, nodes_between
+from autodiff.ir import ops
 from autodiff.ir.builder import Builder
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.types import TensorType, Type
@@ -87,6 +88,7 @@ class Split:
         self.flags: dict[int, int] = {}
         self.shared: set[int] = set()  # The outputs that more than one part has.
         self._lock = threading.RLock()  # A sweep adds to the use lists of the forward graph.
+        self.calls_python = False  # Whether `f` or `df` hands tensors to code that is not ours.
         self.is_repeatable = demands.is_repeatable
         with graph.facts.frozen():
             propagate_requires_grad(self.plain)
@@ -123,7 +125,10 @@ class Split:
         self._tapes = Tapes(graph.block, set(self._slots))
         everything = sorted(at for group in groups for at in group)
         # The sweep that chose what to save serves the first call of `backward` too.
-        self._first: _Draft | None = self._choose_saved(everything)
+        first = self._choose_saved(everything)
+        self._first: _Draft | None = first
+        used = {node.op for each in (graph, first.df) for node in each.walk()}
+        self.calls_python = not used.isdisjoint((ops.foreign, ops.python_call, ops.deferred))
         self.whole = self._part(everything, list(self._tapes.saved))
         single = len(groups) == 1
         self.parts = [self.whole] if single else [self._part(g, self._used_by(g)) for g in groups]
