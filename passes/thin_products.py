@@ -3,6 +3,7 @@
 Those are fused with the ops round them, and leave the layout of their operands free.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,7 +13,7 @@ from autodiff.ir.builder import Builder
 from autodiff.ir.estimates import estimate
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.shorthands import matrix_transpose, unsqueeze
-from autodiff.ir.sizes import Size
+from autodiff.ir.sizes import Size, symbols_of, upper_bound
 from autodiff.ir.types import CPU
 from autodiff.passes.patterns import is_plain, made_by
 
@@ -24,12 +25,13 @@ _MANY = 16  # Matrices or rows, which fill the vectors.
 def spell_out_tiny_products(graph: Graph) -> bool:
     """In loops, where the other rewrites would stack their operands for one long product."""
 
-    def is_wanted(node: Node, batch: int, rows: int, columns: int, depth: int) -> bool:
+    def is_wanted(node: Node, batch: Size, rows: Size, columns: Size, depth: Size) -> bool:
         assert node.block is not None
         if node.op is ops.bmm:
-            is_tiny = batch >= _MANY and rows * columns * depth <= _TINY
+            is_tiny = estimate(batch) >= _MANY and _most(rows * columns * depth) <= _TINY
         else:
-            is_tiny = max(rows, columns) >= _MANY and max(min(rows, columns), depth) <= _SHORT
+            few, many = sorted((rows, columns), key=estimate)
+            is_tiny = estimate(many) >= _MANY and max(_most(few), _most(depth)) <= _SHORT
         return is_tiny and any(outer.op is ops.loop for outer in node.block.enclosing())
 
     return _spell_out(graph, is_wanted)
@@ -38,11 +40,17 @@ def spell_out_tiny_products(graph: Graph) -> bool:
 def spell_out_thin_products(graph: Graph) -> bool:
     """Those that use each element of their larger matrices once, and so wait for memory."""
 
-    def is_wanted(node: Node, batch: int, rows: int, columns: int, depth: int) -> bool:
-        sizes = (*node.output.sizes[1:], node.inputs[0].sizes[-1])
-        return node.op is ops.bmm and (1 in sizes or rows * columns * depth <= _TINY)
+    def is_wanted(node: Node, batch: Size, rows: Size, columns: Size, depth: Size) -> bool:
+        is_thin = 1 in (rows, columns, depth) or _most(rows * columns * depth) <= _TINY
+        return node.op is ops.bmm and is_thin
 
     return _spell_out(graph, is_wanted)
+
+
+def _most(size: Size) -> float:
+    """The graph serves every call, so a size that is small in this one may not stay so."""
+    most = upper_bound(size, symbols_of(size))
+    return most if isinstance(most, int) else math.inf
 
 
 def _spell_out(graph: Graph, is_wanted: Callable[..., bool]) -> bool:
@@ -52,7 +60,7 @@ def _spell_out(graph: Graph, is_wanted: Callable[..., bool]) -> bool:
         sizes = (1, *result.sizes, node.inputs[0].sizes[-1])[-4:]
         is_float = result.dtype in (torch.float32, torch.float64)
         if is_float and result.device == CPU and 0 not in sizes:
-            if is_wanted(node, *map(estimate, sizes)):
+            if is_wanted(node, *sizes):
                 with Builder(node):
                     form = _by_batch if node.op is ops.bmm else _by_rows
                     node.replace_with([form(*node.inputs)])

@@ -119,3 +119,33 @@ def test_transposing_copies(rows, columns, dtype, schedules):
 
 def test_a_recomputed_sum_still_finds_its_maximum(everything_pays):
     assert_like_eager(lambda x, y: (x * y).sum(1).amax(0) * y[0], [leaf(24, 3), leaf(24, 3)])
+
+
+def test_a_backward_in_python_gets_contiguous_tensors(everything_pays):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            (x,) = ctx.saved_tensors
+            in_memory = x.detach().numpy().ravel(order="K")
+            return 2 * torch.from_numpy(in_memory).view(x.shape) * gradient
+
+    run, args = loops.satellites(64, 5)
+    assert_like_eager(lambda *args: Square.apply(run(*args)[0]).sum(1), args, strict=False)
+
+
+def test_matrices_that_were_tiny_in_the_first_calls_may_grow(schedules):
+    def run(state, motion):
+        for _ in range(5):
+            state = (state @ motion).tanh()
+        return state
+
+    compiled = autodiff.jit(run, strict=True)
+    for n in 3, 4, 40:
+        args = [loops.double(16, n, n).detach() / n for _ in range(2)]
+        assert_like_eager(run, args, compiled=compiled)
+    assert "product" in schedules[-1]
