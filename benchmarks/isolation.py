@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -17,6 +16,7 @@ def run_isolated(
     arguments: Sequence[str], seconds: int, gibibytes: int | None, variables: Mapping[str, str]
 ) -> dict[str, Any]:
     """The JSON on the last line that `python -m` prints for these arguments, or the failure."""
+    import resource  # Only Unix has it, and the tests import this file on every system.
 
     def cap_memory() -> None:
         if gibibytes is not None:

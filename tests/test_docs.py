@@ -22,7 +22,7 @@ def code_of(page):
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / f"{page.stem}.py"
-    script.write_text(code_of(page))
+    script.write_text(code_of(page), encoding="utf-8")
     assert "autodiff" in runpy.run_path(str(script))
 
 

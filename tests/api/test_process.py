@@ -38,6 +38,7 @@ def test_ctrl_c_stops_a_nest_that_was_compiled_for_few_steps(function, size):
         compiled(x, 10**6, 10**6)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_forked_while_another_thread_compiles_can_compile():
     started, stop = threading.Event(), threading.Event()

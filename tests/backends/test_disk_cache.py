@@ -86,7 +86,7 @@ def test_the_cache_evicts_what_was_used_longest_ago(folder, monkeypatch):
 
 
 def test_a_tilde_in_the_path_is_the_home_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     monkeypatch.setenv("AUTODIFF_CACHE", "~/kernels")
     disk_cache.fetch("first", lambda: b"one")
     assert len(list((tmp_path / "kernels").iterdir())) == 1
