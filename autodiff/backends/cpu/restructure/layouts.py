@@ -110,6 +110,7 @@ class _LayoutChoice:
                 elif isinstance(statement, kir.Nest):
                     self.users.setdefault(buffer, {})[statement] = None
         self.costs: dict[kir.Nest, float] = {}
+        self.moved_offset = functools.cache(_moved_offset)  # Like buffers have like offsets.
 
     def best_moves(self) -> Moves:
         """Greedily, a dimension at a time. Each buffer moves once at most."""
@@ -166,7 +167,7 @@ class _LayoutChoice:
             if reads < _REREAD * estimate(product(sizes)):
                 return None
             home = kir.Buffer(buffer.dtype, product(sizes))
-        offsets = {old: _moved_offset(old, sizes, dim) for old in self.offsets[buffer]}
+        offsets = {old: self.moved_offset(old, sizes, dim) for old in self.offsets[buffer]}
         known = {old: new for old, new in offsets.items() if new is not None}
         return _Move(home, dim, known) if len(known) == len(offsets) else None
 
