@@ -3,6 +3,7 @@
 import torch
 
 import autodiff
+from autodiff.capture.control.branches import took_missing_arm
 from autodiff.ir.errors import RunError
 
 # A graph has only values, and its types say which require a gradient on any path.
@@ -31,7 +32,8 @@ def through_text(function, compiles):
         try:
             results = autodiff.jit(graph)(*given) if compiles else _differentiable(graph, given)
         except RunError as error:
-            if error.guess is None and not _stops_too(function, arguments):
+            is_foreseen = error.guess is not None or took_missing_arm(error)
+            if not is_foreseen and not _stops_too(function, arguments):
                 raise
             raise Refused from error
         results = results if isinstance(results, tuple) else (results,)

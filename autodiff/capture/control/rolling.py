@@ -124,7 +124,11 @@ class _Aftermath:
         shared += [built[at] for at in body.sharing.objects]
         general = [entry for entry in body.carried.values() if entry.is_general]
         shared += [built[at] for e, at in zip(general, template.roots, strict=True) if e.is_run]
-        self.capture.aliases.watch([*shared, *body.sharing.sources], "a value that a loop hands on")
+        watch, what = self.capture.aliases.watch, "a value that a loop hands on"
+        watch([*shared, *body.sharing.sources], what)
+        for slots, older in body.sharing.possible:
+            group = [*(leaves[at] for at in slots), *older]
+            watch(group, what, frozen=False, branch=self.loop.node.location)
         self.capture.item_gradients.looped(shared, self.loop.node.outputs, self.feeds)
         for entry, root in zip(general, template.roots, strict=True):
             self.external.write(entry.holder, entry.key, built[root])

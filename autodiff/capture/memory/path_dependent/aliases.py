@@ -55,8 +55,10 @@ class AliasWatch:
     ) -> None:
         group = Group(what, {}, [], branch, frozen)
         for item in items:
-            if isinstance(item, torch.Tensor):
-                storage = self._capture.tracer.storage_of(item)
+            if isinstance(item, (torch.Tensor, Storage)):
+                storage = (
+                    item if isinstance(item, Storage) else self._capture.tracer.storage_of(item)
+                )
                 storage.usage.is_handed_on = True
                 linked = (
                     other for old in self._groups_of.get(storage, ()) for other in old.storages

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,6 +10,8 @@ import torch
 
 from autodiff.capture.control.templates import ANY, Mismatch
 from autodiff.capture.memory.path_dependent.aliases import Aliased
+from autodiff.capture.memory.path_dependent.choices import choice_of
+from autodiff.capture.memory.storage import Storage
 from autodiff.ir.types import TensorType
 
 if TYPE_CHECKING:
@@ -21,11 +24,13 @@ class Sharing(NamedTuple):
     slots: list[int]  # Carried tensors, by their place among the template's slots.
     objects: list[int]  # Carried objects, by their place among its nodes.
     sources: list[Any]  # Tensors and objects older than the loop, which it hands on.
+    # On some paths only: slots, and older memory, that are one. Of each group one may be written.
+    possible: list[tuple[list[int], list[Storage]]]
 
 
 def find_sharing(body: Trials) -> Sharing:
     """Raises `Aliased` if the body cannot be rolled, and `Mismatch` if a step must be peeled."""
-    sharing = Sharing([], [], [])
+    sharing = Sharing([], [], [], [])
     _among_tensors(body, sharing)
     listed = {
         id(sample)
@@ -53,6 +58,7 @@ def _among_tensors(body: Trials, sharing: Sharing) -> None:
     sharing.sources.extend(filter(body.before.existed, handed_on))
     if any(storage_of(tensor) in written for tensor in sharing.sources):
         raise Aliased("a step hands on a view of a tensor that the loop writes in place")
+    _through_choices(body, sharing, handed_on, written)
     incoming = {storage_of(item) for item in body.stand_ins if isinstance(item, torch.Tensor)}
     for at, (slot, stand_in) in enumerate(zip(slots, body.stand_ins, strict=True)):
         if not isinstance(slot.type, TensorType):
@@ -71,3 +77,44 @@ def _among_tensors(body: Trials, sharing: Sharing) -> None:
                 raise Mismatch(slot.path, "the caller's tensor", "the last step's")
         if initial is not ANY and storage_of(initial) in written:
             raise Mismatch(slot.path, "written in place", "replaced")
+
+
+def _through_choices(
+    body: Trials, sharing: Sharing, handed_on: list[Any], written: set[Storage]
+) -> None:
+    """The same for what a branch or an inner loop chose, which may be any of its options."""
+    storage_of, oldest = body.tracer.storage_of, body.before.mark.serial
+    pairs = enumerate(zip(body.template.slots, body.stand_ins, strict=True))
+    carried = {at: pair for at, pair in pairs if isinstance(pair[0].type, TensorType)}
+    takers: dict[Storage, list[int | None]] = {}  # Slots, and None for an item of a list.
+    chosen: set[Storage] = set()
+    for at, tensor in itertools.zip_longest(carried, handed_on):
+        options = _options_of(storage_of(tensor), oldest)
+        chosen.update(options[1:])
+        for option in options:
+            takers.setdefault(option, []).append(at)
+    starts = {storage_of(stand_in): slot.samples[0] for slot, stand_in in carried.values()}
+    for option in (option for option in takers if option in chosen):
+        slots, is_older = [at for at in takers[option] if at is not None], option.serial < oldest
+        if is_older and option in written:
+            raise Aliased("a step may hand on a tensor that the loop writes in place")
+        if is_older and None in takers[option]:
+            sharing.sources.append(option)
+        for slot, stand_in in (carried[at] for at in slots):
+            if (is_older or takers[option][1:]) and storage_of(stand_in) in written:
+                raise Aliased(f"`{slot.path}` is changed in place, and other names may share it")
+        older = [option] if is_older else []
+        if starts.get(option, ANY) is not ANY:
+            older.append(storage_of(starts[option]))
+        if slots and len(slots) + len(older) > 1:
+            sharing.possible.append((slots, older))
+
+
+def _options_of(storage: Storage, oldest: int) -> list[Storage]:
+    """Itself, then all that it may be by the choices made in the step."""
+    found = [storage]
+    for each in found:
+        if each.serial >= oldest and (choice := choice_of(each)) is not None:
+            roots = dict.fromkeys(view.storage.root for view in choice.options_of(each))
+            found += [root for root in roots if root not in found]
+    return found
