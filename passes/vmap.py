@@ -480,7 +480,7 @@ class _Vectorizer:
             return flags & (limit.stacked > index) if isinstance(limit, Batched) else flags
 
         def step(index: Value, active: Value, *carried: Value) -> list[Value]:
-            starts = list(map(Batched, carried))
+            starts: list[Operand] = list(map(Batched, carried))
             given = dict(zip(loop.body.parameters, [index, *starts], strict=True))
             goes_on, *updated = self._masked(loop.body, active, {**redone, **given})
             kept = []

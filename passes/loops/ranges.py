@@ -15,16 +15,16 @@ from autodiff.ir.types import ScalarType
 _DEEPEST = 12  # Operations in one expression.
 
 
-class Range(NamedTuple):
+class Ends(NamedTuple):
     """Both ends are included."""
 
     low: Size
     high: Size
 
 
-def range_of(value: Value, depth: int = _DEEPEST) -> Range | None:
+def range_of(value: Value, depth: int = _DEEPEST) -> Ends | None:
     if value.is_constant:
-        return Range(value.literal, value.literal) if type(value.literal) in (int, Expr) else None
+        return Ends(value.literal, value.literal) if type(value.literal) in (int, Expr) else None
     if not isinstance(value.type, ScalarType) or value.dtype != torch.int64 or not depth:
         return None
     if (node := value.node) is None:
@@ -36,37 +36,37 @@ def range_of(value: Value, depth: int = _DEEPEST) -> Range | None:
     return _MONOTONIC[node.op](*ranges) if len(ranges) == len(operands) else None
 
 
-def _range_of_index(value: Value, depth: int) -> Range | None:
+def _range_of_index(value: Value, depth: int) -> Ends | None:
     owner = value.block.node
     if owner is None or owner.op is not ops.loop or value is not Loop(owner).index:
         return None
     trips = range_of(Loop(owner).limit, depth - 1)
-    return Range(0, trips.high - 1) if trips and trips.high != UNBOUNDED else None
+    return Ends(0, trips.high - 1) if trips and trips.high != UNBOUNDED else None
 
 
-def _number(ends: Range) -> int | None:
+def _number(ends: Ends) -> int | None:
     return ends.low if isinstance(ends.low, int) and ends.low == ends.high else None
 
 
-def _product(x: Range, y: Range) -> Range | None:
+def _product(x: Ends, y: Ends) -> Ends | None:
     for scaled, factor in (x, _number(y)), (y, _number(x)):
         if factor is not None:
-            return Range(*(end * factor for end in scaled[:: 1 if factor >= 0 else -1]))
+            return Ends(*(end * factor for end in scaled[:: 1 if factor >= 0 else -1]))
     return None
 
 
-def _quotient(x: Range, y: Range) -> Range | None:
+def _quotient(x: Ends, y: Ends) -> Ends | None:
     divisor = _number(y) or 0
-    return Range(x.low // divisor, x.high // divisor) if divisor > 0 else None
+    return Ends(x.low // divisor, x.high // divisor) if divisor > 0 else None
 
 
-_MONOTONIC: dict[Op, Callable[..., Range | None]] = {
-    ops.add: lambda x, y: Range(x.low + y.low, x.high + y.high),
-    ops.sub: lambda x, y: Range(x.low - y.high, x.high - y.low),
-    ops.neg: lambda x: Range(-x.high, -x.low),
+_MONOTONIC: dict[Op, Callable[..., Ends | None]] = {
+    ops.add: lambda x, y: Ends(x.low + y.low, x.high + y.high),
+    ops.sub: lambda x, y: Ends(x.low - y.high, x.high - y.low),
+    ops.neg: lambda x: Ends(-x.high, -x.low),
     ops.mul: _product,
     ops.floor_divide: _quotient,
-    ops.maximum: lambda x, y: Range(*map(size_max, x, y)),
-    ops.minimum: lambda x, y: Range(*map(size_min, x, y)),
-    ops.where: lambda x, y: Range(size_min(x.low, y.low), size_max(x.high, y.high)),
+    ops.maximum: lambda x, y: Ends(*map(size_max, x, y)),
+    ops.minimum: lambda x, y: Ends(*map(size_min, x, y)),
+    ops.where: lambda x, y: Ends(size_min(x.low, y.low), size_max(x.high, y.high)),
 }

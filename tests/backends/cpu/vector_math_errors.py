@@ -133,48 +133,70 @@ def eager(name, *inputs):
     return getattr(torch, name)(*map(torch.from_numpy, inputs)).numpy()
 
 
-def _with_mpmath(name, x):
-    """In long double. Beyond these sizes erf and erfc are constant, and mpmath is slow."""
-    exact = eager(name, x).astype(np.longdouble)
-    function = (lambda x: mpmath.loggamma(x).real) if name == "lgamma" else getattr(mpmath, name)
-    limit = 30 if name.startswith("erf") else np.inf
+_IN_MPMATH = {
+    "lgamma": lambda x: mpmath.loggamma(x).real,
+    "exp2": lambda x: mpmath.power(2, x),
+    "log2": lambda x: mpmath.log(x, 2),
+    "pow": mpmath.power,
+}
+
+
+def _with_mpmath(name, *inputs):
+    """The nearest doubles and what they leave. Where eager gives 0 or no number, that stands."""
+    nearest = eager(name, *inputs)
+    rest, function = np.zeros_like(nearest), _IN_MPMATH.get(name) or getattr(mpmath, name)
+    limit = 30 if name.startswith("erf") else np.inf  # Beyond, they are constant and slow.
+    is_usual = np.all([(abs(x) < limit) & (x != 0) for x in inputs], axis=0)
     with mpmath.workprec(90):
-        for at in np.flatnonzero(np.isfinite(exact) & (abs(x) < limit)):
-            exact[at] = np.longdouble(mpmath.nstr(function(mpmath.mpf(x[at])), 24))
-    return exact
+        for at in np.flatnonzero(np.isfinite(nearest) & (nearest != 0) & is_usual):
+            exact = function(*(mpmath.mpf(x[at]) for x in inputs))
+            nearest[at] = float(exact)
+            rest[at] = float(exact - nearest[at])
+    return nearest, rest
 
 
-NEED_MPMATH = ("erf", "erfc", "lgamma", "digamma")
+_NOT_IN_NUMPY = ("erf", "erfc", "lgamma", "digamma")
+# On Windows and Apple silicon a long double is a double. An fmod is exact in any type.
+_HAS_LONG_DOUBLE = np.finfo(np.longdouble).nmant > np.finfo(np.float64).nmant
+NEED_MPMATH = _NOT_IN_NUMPY if _HAS_LONG_DOUBLE else FUNCTIONS.keys() - {"fmod"}
 _NUMPY_NAMES = {"pow": "power"} | {name: "arc" + name[1:] for name in FUNCTIONS if name[0] == "a"}
 
 
 def reference(name, *inputs):
-    """The true values, in a wider type."""
+    """The true values, as the sum of two arrays."""
+    if inputs[0].dtype == np.float64 and name in NEED_MPMATH:
+        return _with_mpmath(name, *inputs)
+    return _in_a_wider_type(name, *inputs), 0.0
+
+
+def _in_a_wider_type(name, *inputs):
     single = inputs[0].dtype == np.float32
     wide = [array.astype(np.float64 if single else np.longdouble) for array in inputs]
     if name == "sigmoid":  # Eager's is 0 once the exp overflows.
         exp = np.exp(-wide[0])
         return np.where(exp > np.finfo(inputs[0].dtype).max, 0, 1 / (1 + exp))
-    if name == "digamma" and single:  # Eager's loses accuracy to pi * x near the poles.
+    if name == "digamma":  # Eager's loses accuracy to pi * x near the poles.
         (x,), fraction = wide, wide[0] - wide[0].round()
         reflected = eager(name, 1 - x) - np.pi / np.tan(np.pi * fraction)
         return np.where((x < 0) & (fraction != 0), reflected, eager(name, x))
-    if name in NEED_MPMATH:
-        return eager(name, *wide) if single else _with_mpmath(name, *inputs)
+    if name in _NOT_IN_NUMPY:
+        return eager(name, *wide)
     return getattr(np, _NUMPY_NAMES.get(name, name))(*wide)
 
 
-def errors(name, got, exact, x):
+def errors(name, got, exact, rest, x):
     """In ulps of the exact value; inf where only one of the two is NaN."""
     info, scale = np.finfo(got.dtype), abs(exact)
     if name == "digamma":  # Its negative zeros are differences of two larger terms.
         scale = np.where(x < 0, np.maximum(scale, np.maximum(1, np.log1p(abs(x)))), scale)
-    beyond = np.ldexp(exact.dtype.type(1), info.maxexp)  # Infinity counts as the next number.
     _, exponent = np.frexp(np.clip(scale, info.tiny, info.max))
-    distance = abs(
-        np.clip(got.astype(exact.dtype), -beyond, beyond) - np.clip(exact, -beyond, beyond)
-    )
-    ulps = np.ldexp(distance, info.nmant + 1 - exponent)
+
+    def in_ulps(value):
+        shift = info.nmant + 1 - exponent
+        beyond = np.ldexp(1.0, info.maxexp + shift)  # Infinity counts as the next number.
+        return np.clip(np.ldexp(np.asarray(value, exact.dtype), shift), -beyond, beyond)
+
+    ulps = abs(in_ulps(got) - in_ulps(exact) - in_ulps(rest))
     return np.where(np.isnan(got) & np.isnan(exact), 0, np.where(np.isnan(ulps), np.inf, ulps))
 
 
@@ -182,7 +204,7 @@ def worst_error(name, element, inputs):
     """The largest error on any target that can run here, and its arguments."""
     exact = reference(name, *inputs)
     results = [compiled(name, element, target)(*inputs) for target in RUNNABLE.values()]
-    ulps = np.max([errors(name, got, exact, inputs[0]) for got in results], axis=0)
+    ulps = np.max([errors(name, got, *exact, inputs[0]) for got in results], axis=0)
     return float(ulps.max()), [array[ulps.argmax()] for array in inputs]
 
 

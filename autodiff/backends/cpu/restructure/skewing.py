@@ -33,7 +33,7 @@ class Timing(NamedTuple):
     lags: list[Size]  # One for each stage.
 
 
-class _Use(NamedTuple):
+class _Touch(NamedTuple):
     stage: int
     buffer: kir.Buffer
     element: tuple[Size, ...]  # Empty if it is not known.
@@ -70,10 +70,10 @@ def find_timing(stages: list[Stage], row: kir.Axis, own: Set[kir.Buffer]) -> Tim
     return None
 
 
-def _uses(stages: list[Stage]) -> list[_Use]:
+def _uses(stages: list[Stage]) -> list[_Touch]:
     written = kir.Footprint.of(*(each for stage in stages for each in stage.body)).writes
     found = (
-        _Use(at, buffer, unravel(offset, buffer.sizes) or (), writes)
+        _Touch(at, buffer, unravel(offset, buffer.sizes) or (), writes)
         for at, stage in enumerate(stages)
         for statement in kir.walk(stage.body)
         for writes, accesses in ((False, kir.own_reads), (True, kir.own_writes))
@@ -94,13 +94,13 @@ class _Comparison:
             varying += [statement.index] if isinstance(statement, kir.Repeat) else ()
         self.twins = {s: Symbol(s.name, s.low, s.high).size for s in varying}
 
-    def meetings(self, uses: list[_Use]) -> Iterator[_Meeting]:
+    def meetings(self, uses: list[_Touch]) -> Iterator[_Meeting]:
         for first, second in itertools.product(uses, repeat=2):
             if first.buffer is second.buffer and (first.writes or second.writes):
                 if meeting := self.meeting(first, second):
                     yield meeting
 
-    def meeting(self, first: _Use, second: _Use) -> _Meeting | None:
+    def meeting(self, first: _Touch, second: _Touch) -> _Meeting | None:
         """None if the two never reach the same element."""
         columns = [self.stages[use.stage].column for use in (first, second)]
         rows = 0 if first.buffer in self.own else None

@@ -8,7 +8,7 @@ from attrs import evolve
 
 from autodiff.backends.cpu.schedule.loop_order import Level, OrderedNest, folds
 from autodiff.backends.cpu.threads import THREAD, THREAD_COUNT
-from autodiff.ir.sizes import contiguous_strides, product
+from autodiff.ir.sizes import Size, contiguous_strides, product, symbols_of, upper_bound
 from autodiff.kernels import description as kir
 from autodiff.kernels.addresses import step_along
 from autodiff.kernels.elements import HALVES
@@ -56,7 +56,7 @@ def place_accumulators(
         vector = None if sweep.vector is None else sweep.levels[sweep.vector]
         in_order = sorted(sweep.levels, key=lambda level: level is vector)
         kept = tuple(axis for level in in_order if level not in folded for axis in level.axes)
-        extents = [axis.extent for axis in kept]
+        extents = [_room_for(axis) for axis in kept]
         offset = sum(a.size * s for a, s in zip(kept, contiguous_strides(extents), strict=True))
         start = kir.constant(kir.identity(store.combine, dtype), dtype)
         if across_tiles:
@@ -80,6 +80,13 @@ def place_accumulators(
                 _join(around.after_tile, kept, kir.Store(store.target, total))
         sweep.stores[at] = kir.Store(target, value, store.combine, accumulates=True)
     return around
+
+
+def _room_for(axis: kir.Axis) -> Size:
+    """Its greatest extent in the loops around it: memory is laid out before they run."""
+    steps = {symbol for symbol in symbols_of(axis.extent) if isinstance(symbol, kir.Axis)}
+    most = upper_bound(axis.extent, steps)
+    return axis.extent if most is None else most
 
 
 def _table_for_each_thread(table: kir.Buffer, around: Brackets) -> kir.Access:

@@ -57,7 +57,7 @@ class Level(NamedTuple):
         return product(axis.extent for axis in self.axes)
 
 
-class Tile(NamedTuple):
+class RowTile(NamedTuple):
     """One call covers about `length` of `axis`. Its ends are multiples of `divisor`."""
 
     axis: Axis
@@ -110,7 +110,9 @@ def interleaved(accesses: Sequence[Access], axis: Axis) -> list[list[Access]]:
     return groups
 
 
-def plan_sweep(nest: Nest, target: Target, tile: Tile | None = None, runs: int = 1) -> OrderedNest:
+def plan_sweep(
+    nest: Nest, target: Target, tile: RowTile | None = None, runs: int = 1
+) -> OrderedNest:
     """`runs` is about how often the nest is run."""
     order = LoopOrder(nest, target, tile)
     parts = nest.axes, nest.stores, nest.checks
@@ -123,7 +125,7 @@ def plan_sweep(nest: Nest, target: Target, tile: Tile | None = None, runs: int =
     return OrderedNest(*parts, levels=levels, vector=vector, lanes=lanes, chains=chains)
 
 
-class Choice(NamedTuple):
+class CostedOrder(NamedTuple):
     instructions: float
     levels: list[Level]
     vector: int | None
@@ -137,7 +139,7 @@ class LoopOrder:
         self,
         nest: Nest,
         target: Target,
-        tile: Tile | None = None,
+        tile: RowTile | None = None,
         move: Callable[[Access], Access] | None = None,
     ) -> None:
         self.items, self.reads = nest.scalars, nest.loads
@@ -213,8 +215,8 @@ class LoopOrder:
             return math.prod(self.lengths.values()) * _TRANSPOSING_COST / self.widest
         return self.cheapest().instructions
 
-    def cheapest(self) -> Choice:
-        best = Choice(self._cost(self.levels, None, 1, Counter(), {}), self.levels, None, 1)
+    def cheapest(self) -> CostedOrder:
+        best = CostedOrder(self._cost(self.levels, None, 1, Counter(), {}), self.levels, None, 1)
         for level in reversed(self.levels):
             if not all(self._lanes_stay_apart(store, level) for store in self.nest.stores):
                 continue
@@ -232,7 +234,7 @@ class LoopOrder:
                 for levels in self._orders(level):
                     at = levels.index(level)
                     if (cost := self._cost(levels, at, lanes, *extras)) < best.instructions:
-                        best = Choice(cost, levels, at, lanes)
+                        best = CostedOrder(cost, levels, at, lanes)
         return best
 
     def _lanes_stay_apart(self, store: Store, level: Level) -> bool:

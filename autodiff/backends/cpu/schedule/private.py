@@ -15,7 +15,7 @@ class Own(NamedTuple):
     published: list[Buffer]
 
 
-class Share(NamedTuple):
+class ThreadShare(NamedTuple):
     """A thread's copy has `length` elements. It starts `per_row` of them later for each row that
     comes before the tile."""
 
@@ -23,13 +23,13 @@ class Share(NamedTuple):
     per_row: Size = 0
 
 
-def share_of(buffer: Buffer, split: RowSplit, room: int) -> Share:
+def share_of(buffer: Buffer, split: RowSplit, room: int) -> ThreadShare:
     """For tiles of at most `room` rows."""
     if (span := split.span_of(buffer)) is None:
-        return Share(buffer.length)
+        return ThreadShare(buffer.length)
     spans = 1 if split.has_one_span(buffer) else (buffer.length + span - 1) // span
     per_row = span // split.rows
-    return Share(spans * per_row * room, per_row)
+    return ThreadShare(spans * per_row * room, per_row)
 
 
 def in_share(access: Access, axis: Axis, rows: Size, room: int) -> Access | None:

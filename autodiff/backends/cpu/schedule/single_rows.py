@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import evolve
 
-from autodiff.backends.cpu.schedule.private import Own, Share, in_share
+from autodiff.backends.cpu.schedule.private import Own, ThreadShare, in_share
 from autodiff.backends.cpu.schedule.tasks import Planner, Task
 from autodiff.backends.cpu.target import Target
 from autodiff.ir.estimates import estimate
@@ -42,7 +42,7 @@ def single_row_task(
     cut = first.split.intersection(own.local)
     if not all(_spans_nest(buffer, chosen) for buffer in cut):
         return None
-    task.private = {b: Share(b.length // rows if b in cut else b.length) for b in own.local}
+    task.private = {b: ThreadShare(b.length // rows if b in cut else b.length) for b in own.local}
 
     def one_row(statement: Any) -> Any:
         if kir.bodies(statement):

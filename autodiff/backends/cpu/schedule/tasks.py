@@ -8,9 +8,9 @@ from typing import Any
 from attrs import Factory, define
 
 from autodiff.backends.cpu.schedule.accumulators import place_accumulators
-from autodiff.backends.cpu.schedule.loop_order import Tile, plan_sweep
+from autodiff.backends.cpu.schedule.loop_order import RowTile, plan_sweep
 from autodiff.backends.cpu.schedule.packing import Pack, PlannedProduct
-from autodiff.backends.cpu.schedule.private import Own, Share, in_share, share_of
+from autodiff.backends.cpu.schedule.private import Own, ThreadShare, in_share, share_of
 from autodiff.backends.cpu.target import Target
 from autodiff.ir.estimates import estimate
 from autodiff.ir.sizes import Size, Symbol, symbols_of, upper_bound
@@ -39,7 +39,7 @@ class Task:
     tile: int = 0  # The most rows in one call.
     work: int = 0
     axes: dict[Any, kir.Axis | None] = Factory(dict)  # What each statement is cut along.
-    private: dict[kir.Buffer, Share] = Factory(dict)  # Each thread has its own copy of these.
+    private: dict[kir.Buffer, ThreadShare] = Factory(dict)  # Each thread has its own copy of these.
     # If statements are not cut, a tile is one row, and these symbols with their extents unravel it.
     coordinates: list[tuple[Symbol, Size]] = Factory(list)
 
@@ -199,7 +199,7 @@ class Planner:
     ) -> list[Any]:
         """Each thread works on copies of these single numbers, and writes them out at the end."""
         self.copies = {buffer: kir.Buffer(buffer.dtype, 1) for buffer in shared}
-        self.task.private.update(dict.fromkeys(self.copies.values(), Share(1)))
+        self.task.private.update(dict.fromkeys(self.copies.values(), ThreadShare(1)))
         stores = [
             kir.Store(kir.Access(buffer, 0), kir.load(kir.Access(copy, 0)))
             for buffer, copy in self.copies.items()
@@ -256,13 +256,13 @@ class Planner:
             if axis is not None:
                 divisor = math.gcd(task.granule, kir.common_factor(task.rows))
                 scale = max(estimate(axis.extent) // rows, 1)
-                tile = Tile(axis, min(share, rows) * scale, divisor * scale)
+                tile = RowTile(axis, min(share, rows) * scale, divisor * scale)
         sweep = plan_sweep(nest, self.target, tile, runs)
         is_repeated = task.rows is not None and axis is None
         around = place_accumulators(
             sweep, axis, is_repeated, self.split.totals if self.split else ()
         )
-        task.private.update({buffer: Share(buffer.length) for buffer in around.private})
+        task.private.update({buffer: ThreadShare(buffer.length) for buffer in around.private})
         self.before += around.before_all
         self.after += around.after_all
         first, last = (

@@ -21,8 +21,7 @@ def patch(usual: Reg, rare: Reg, function: str, *arguments: Reg) -> Reg:
 
 def _define_mapper(module: Module, function: str, scalar: Kind, arity: int) -> str:
     """Define `name(count, *arrays)`, which leaves its results in the first array."""
-    symbol = function + ("f" if scalar.element == "float" else "")
-    name = f"lanewise_{symbol}"
+    name = f"lanewise_{function}_{scalar.element}"
     if name not in module.definitions:
         parameters = [I64, *[PTR] * arity]
         with module.function(name, VOID, parameters, "cold noinline optnone") as code:
@@ -30,6 +29,11 @@ def _define_mapper(module: Module, function: str, scalar: Kind, arity: int) -> s
             with code.loop(0, count) as lane:
                 cells = [code.assign(PTR, f"getelementptr {scalar}, {at}, {lane}") for at in arrays]
                 values = [code.assign(scalar, f"load {scalar}, {cell}") for cell in cells]
-                code.do(f"store {code.call(scalar, symbol, *values)}, {cells[0]}")
+                if scalar.element == "float":  # Windows's functions of floats are less exact.
+                    wide = [value.convert("fpext", "double") for value in values]
+                    result = code.call(Kind("double"), function, *wide).convert("fptrunc", "float")
+                else:
+                    result = code.call(scalar, function, *values)
+                code.do(f"store {result}, {cells[0]}")
             code.ret()
     return name
