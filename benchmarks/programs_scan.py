@@ -1,6 +1,7 @@
 """The loops again with torch's own `scan`, which `torch.compile` keeps rolled.
 
 A step of `scan` may return no tensor twice, and none that it was given: hence the copies.
+Nor may its backward, so views of what it is given are taken outside the step.
 """
 
 from typing import Any
@@ -10,28 +11,34 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._higher_order_ops.scan import scan
 
-from benchmarks.programs import lstm_cell, torque
+from benchmarks.programs import lstm_update, torque
 
 
 def _scan_cells(update: Any, inputs: Tensor, hidden: Tensor, cell: Tensor) -> Any:
     def step(state: Any, x: Tensor) -> Any:
         hidden, cell = update(x, *state)
-        return (hidden, cell), hidden.clone()
+        return (hidden.clone(), cell.clone()), hidden.clone()
 
     last, history = scan(step, (hidden, cell), inputs)
     return history, last[1]
 
 
 def lstm_sequence(inputs: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> Any:
-    return _scan_cells(lambda *state: lstm_cell(*state, *weights), inputs, hidden, cell)
+    w, u, bias = weights[0].t(), weights[1].t(), weights[2] + weights[3]
+
+    def update(x: Tensor, hidden: Tensor, cell: Tensor) -> Any:
+        return lstm_update(x @ w + hidden @ u + bias, cell)
+
+    return _scan_cells(update, inputs, hidden, cell)
 
 
 def layernorm_lstm(inputs: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> Any:
     w, u, gain_w, gain_u, gain_cell, shift = weights
+    w, u = w.t(), u.t()
 
     def update(x: Tensor, hidden: Tensor, cell: Tensor) -> Any:
-        seen = F.layer_norm(F.linear(x, w), [len(w)], gain_w, shift)
-        recalled = F.layer_norm(F.linear(hidden, u), [len(u)], gain_u)
+        seen = F.layer_norm(x @ w, [len(gain_w)], gain_w, shift)
+        recalled = F.layer_norm(hidden @ u, [len(gain_u)], gain_u)
         admit, retain, candidate, reveal = (seen + recalled).chunk(4, dim=1)
         cell = retain.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
         return reveal.sigmoid() * F.layer_norm(cell, [len(gain_cell)], gain_cell).tanh(), cell
@@ -59,12 +66,12 @@ def crf_partition(unary: Tensor, pairwise: Tensor) -> Tensor:
 def selective_scan(signal: Tensor, ticks: Tensor, decay: Tensor, *factors: Tensor) -> Tensor:
     def step(memory: Tensor, now: Any) -> Any:
         value, tick, write, read = now
-        drive = tick[..., None] * write[:, None] * value[..., None]
-        memory = (tick[..., None] * decay).exp() * memory + drive
-        return memory, (memory * read[:, None]).sum(dim=-1)
+        memory = (tick * decay).exp() * memory + tick * write * value
+        return memory.clone(), (memory * read).sum(dim=-1)
 
     empty = signal.new_zeros(*signal.shape[1:], decay.size(1))
-    return scan(step, empty, (signal, ticks, *factors))[1]
+    steps = signal[..., None], ticks[..., None], *(factor[:, :, None] for factor in factors)
+    return scan(step, empty, steps)[1]
 
 
 def joined_gates(inputs: Tensor, hidden: Tensor, w: Tensor, shift: Tensor) -> Tensor:
