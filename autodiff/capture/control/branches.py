@@ -31,6 +31,7 @@ from autodiff.capture.objects.structure import take_apart
 from autodiff.capture.rewriting.expressions import FRAME
 from autodiff.capture.rewriting.liveness import Exits, Site
 from autodiff.capture.tensors.host import FirstStepOnly, SizeVaries, Unsupported
+from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder
 from autodiff.ir.control import insert_branch
 from autodiff.ir.graph import Block, Value
@@ -51,6 +52,11 @@ _HANDLERS = {"catching", "context"}  # The hooks that `except` and `with` are re
 def took_missing_arm(error: BaseException) -> bool:
     """Whether compiled code stopped at an arm that capture had left out."""
     return str(error).startswith(_MISSING_ARM)
+
+
+def leaves_out_an_arm(block: Block) -> bool:
+    checks = (node for node in block.walk() if node.op is ops.assert_)
+    return any(node.attributes["message"].startswith(_MISSING_ARM) for node in checks)
 
 
 class Variables:

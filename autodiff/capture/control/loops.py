@@ -220,15 +220,9 @@ class SourceLoop:
         if self.failure is None:
             return self._report(rolled=False, reason="its steps all differ") if first > 1 else None
         if isinstance(self.failure, Once):
-            return self._take(
-                lambda: branches.branch(
-                    self.capture,
-                    count > first,
-                    lambda: step(steps.item(first)),
-                    lambda: None,
-                    self.variables,
-                )
-            )
+            if self._takes_last(lambda: step(steps.item(first)), count > first):
+                return None
+            first += 1
         if not is_invariant(count) or isinstance(self.failure, NeedsPython):
             raise self.failure
         count = count.__index__()
@@ -242,6 +236,22 @@ class SourceLoop:
             if jumps.may_go_on(self.ending):
                 take(position)
         return self._report_failure()
+
+    def _takes_last(self, step: Callable[[], Jump | None], is_due: Any = True) -> bool:
+        """Take the step that ended its trial's loop. The trial may have left out an arm that goes
+        on, and then the rest must be unrolled."""
+        met = _Endings()
+        met.kinds = frozenset()
+
+        def noted() -> Jump | None:
+            met.kinds |= jumps.spelled_out(ending := step()).kinds
+            return ending
+
+        capture, variables = self.capture, self.variables
+        self._take(lambda: branches.branch(capture, is_due, noted, lambda: None, variables))
+        if ONWARD in met.kinds:
+            self.failure = Unsupported("only the arm that ends it can be rolled")
+        return ONWARD not in met.kinds
 
     def _may_peel(self, has_step: Any) -> Any:
         """If an outer loop's index decides that, peeling that loop settles it for all its steps."""
@@ -283,7 +293,9 @@ class SourceLoop:
                 if not _may_settle(error) or peeled >= _most_peeled(error):
                     self.failure = error
             if isinstance(self.failure, Once):
-                return self._take(step)
+                if self._takes_last(step):
+                    return None
+                continue
             if self.ending is not None and isinstance(self.failure, Plain):
                 self.failure = None  # It has come to depend on data, so it has to be rolled.
                 if (error := roll()) is None:

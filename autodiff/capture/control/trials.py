@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from autodiff.capture.control import jumps
-from autodiff.capture.control.branches import Variables, check_scope
+from autodiff.capture.control.branches import Variables, check_scope, leaves_out_an_arm
 from autodiff.capture.control.carrying import Carried, is_invariant, like, size_of, stride_between
 from autodiff.capture.control.jumps import Jump
 from autodiff.capture.control.lists import lookup, stacking
@@ -482,6 +482,8 @@ class Trials:
     def _find_count(self, ending: Jump | None) -> None:
         """Raise `Counted` if the only way out is a counter passing a bound."""
         if self.trips is not None or self.kinds != {jumps.ONWARD, jumps.FINISHED} or self.entry:
+            return
+        if leaves_out_an_arm(self.block):  # It might move the counter, or break.
             return
         node = self.tracer.value_of(jumps.goes_on(self.capture, ending)).node
         signs = {ops.lt: (1, 1), ops.le: (1, 0), ops.gt: (-1, 1), ops.ge: (-1, 0)}
