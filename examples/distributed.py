@@ -6,6 +6,7 @@ The model learns to predict a noisy tone's next sample, for any pitch. Each proc
 """
 
 import argparse
+import gc
 import os
 
 import torch
@@ -36,6 +37,26 @@ def tones(length: int, count: int) -> Tensor:
     return clean + 0.05 * torch.randn_like(clean)
 
 
+def train(steps: int, shard: bool, device: torch.device) -> None:
+    torch.manual_seed(0)
+    model = autodiff.jit(Forecaster(32).to(device))  # Compile first, then distribute.
+    model = fully_shard(model) if shard else DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+
+    torch.manual_seed(1 + dist.get_rank())
+    for step in range(1, steps + 1):
+        signal = tones(65, 16).to(device)
+        loss = (model(signal[:-1]) - signal[1:]).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step == 1 or step % 50 == 0:
+            total = loss.detach()
+            dist.all_reduce(total)
+            if dist.get_rank() == 0:
+                print(f"step {step:4}  loss {total.item() / dist.get_world_size():.4f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=500)
@@ -47,23 +68,8 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
     dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
-    torch.manual_seed(0)
-    model = autodiff.jit(Forecaster(32).to(device))  # Compile first, then distribute.
-    model = fully_shard(model) if options.shard else DistributedDataParallel(model)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
-
-    torch.manual_seed(1 + dist.get_rank())
-    for step in range(1, options.steps + 1):
-        signal = tones(65, 16).to(device)
-        loss = (model(signal[:-1]) - signal[1:]).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if step == 1 or step % 50 == 0:
-            total = loss.detach()
-            dist.all_reduce(total)
-            if dist.get_rank() == 0:
-                print(f"step {step:4}  loss {total.item() / dist.get_world_size():.4f}", flush=True)
+    train(options.steps, options.shard, device)
+    gc.collect()  # If the model outlives its group, torch can deadlock in freeing them.
     dist.destroy_process_group()
 
 

@@ -8,6 +8,7 @@ It runs on x86-64 Linux, and needs micromamba, Wine, qemu-user-static and the AA
 
 import argparse
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -100,9 +101,14 @@ class AArch64(Platform):
     tools = "micromamba", "qemu-aarch64-static"
 
     def interpreter(self, home: Path) -> list[str]:
+        """A script, so that Python can start itself again with no help from the kernel."""
+        script = home / "bin/emulated"
         emulator = ["qemu-aarch64-static", "-cpu", "max,sve=off,pauth=off"]  # As Apple's have.
         emulator += ["-L", "/usr/aarch64-linux-gnu", "-E", f"LD_LIBRARY_PATH={home}/lib"]
-        return emulator + super().interpreter(home)
+        emulator += ["-E", f"PYTHONEXECUTABLE={script}", *super().interpreter(home)]
+        script.write_text(f'#!/bin/sh\nexec {shlex.join(emulator)} "$@"\n')
+        script.chmod(0o755)
+        return [str(script)]
 
 
 PLATFORMS = {

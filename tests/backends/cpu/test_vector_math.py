@@ -21,6 +21,7 @@ from tests.backends.cpu.vector_math_errors import (
     arity,
     compiled,
     eager,
+    reference,
     usual_instructions,
     worst_error,
 )
@@ -66,8 +67,9 @@ def test_special_values_are_eagers(name, element):
     inputs = [np.array(column) for column in zip(*cases, strict=True)]
     # One at a time: eager's vector loop gives NaN for an fmod whose quotient overflows.
     expected = np.concatenate([eager(name, *(np.array([x]) for x in case)) for case in cases])
-    if name == "log1p":  # Eager rounds the least denormal to 0, but its log1p is itself.
-        expected = np.where(expected == 0, inputs[0], expected)
+    if name in ("log1p", "tan", "erf"):  # On some processors eager takes the tiniest for 0.
+        true = reference(name, *inputs)[0].astype(expected.dtype)
+        expected = np.where((expected == 0) & (inputs[0] != 0), true, expected)
     for target in RUNNABLE.values():
         got = compiled(name, element, target)(*inputs)
         exact = ~np.isfinite(expected) | np.isin(expected, [-1, 0, 1]) | ~np.isfinite(got)
@@ -97,7 +99,10 @@ def test_saturates_at_exactly_one(name, element, target):
     x = np.linspace(0, 50, 200_000, dtype=DTYPES[element])
     got = compiled(name, element, target)(x)
     assert got.max() == 1
-    assert (got[x > x[eager(name, x) == 1].min() + 0.01] == 1).all()
+    start = x[eager(name, x) == 1].min()
+    if name == "tanh":  # On AArch64, eager's is 1 before the true value rounds to that.
+        start = np.log(8 / np.finfo(x.dtype).eps) / 2
+    assert (got[x > start + 0.01] == 1).all()
 
 
 @every_target

@@ -144,11 +144,12 @@ _IN_MPMATH = {
 def _with_mpmath(name, *inputs):
     """The nearest doubles and what they leave. Where eager gives 0 or no number, that stands."""
     nearest = eager(name, *inputs)
+    is_flushed = name in ("log1p", "tan", "erf") and inputs[0] != 0  # Eager's 0 is wrong there.
     rest, function = np.zeros_like(nearest), _IN_MPMATH.get(name) or getattr(mpmath, name)
     limit = 30 if name.startswith("erf") else np.inf  # Beyond, they are constant and slow.
     is_usual = np.all([(abs(x) < limit) & (x != 0) for x in inputs], axis=0)
     with mpmath.workprec(90):
-        for at in np.flatnonzero(np.isfinite(nearest) & (nearest != 0) & is_usual):
+        for at in np.flatnonzero(np.isfinite(nearest) & ((nearest != 0) | is_flushed) & is_usual):
             exact = function(*(mpmath.mpf(x[at]) for x in inputs))
             nearest[at] = float(exact)
             rest[at] = float(exact - nearest[at])
