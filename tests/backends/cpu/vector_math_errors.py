@@ -148,7 +148,7 @@ def _with_mpmath(name, *inputs):
     rest, function = np.zeros_like(nearest), _IN_MPMATH.get(name) or getattr(mpmath, name)
     limit = 30 if name.startswith("erf") else np.inf  # Beyond, they are constant and slow.
     is_usual = np.all([(abs(x) < limit) & (x != 0) for x in inputs], axis=0)
-    with mpmath.workprec(90):
+    with mpmath.workprec(160):  # A power of 2^50 loses 50 bits.
         for at in np.flatnonzero(np.isfinite(nearest) & ((nearest != 0) | is_flushed) & is_usual):
             exact = function(*(mpmath.mpf(x[at]) for x in inputs))
             nearest[at] = float(exact)
