@@ -95,7 +95,7 @@ def rename_bound_symbols(block: Block) -> None:
 
 
 def substitute_symbols(graph: Graph, values: dict[Symbol, Size]) -> None:
-    """Replace symbols in every type and constant."""
+    """Replace symbols in every type, constant and bound."""
 
     def retype(items: Iterable[Value]) -> None:
         for value in items:
@@ -109,6 +109,9 @@ def substitute_symbols(graph: Graph, values: dict[Symbol, Size]) -> None:
                 node.replace_with([graph.constant(new)])
             continue
         retype(node.outputs)
+        for symbol in symbols_defined(node):  # Its bounds come to size the tapes.
+            symbol.low = substitute_constant(symbol.low, values)
+            symbol.high = substitute_constant(symbol.high, values)
         for block in node.blocks:
             retype(block.parameters)
         if node.subgraph is not None:
