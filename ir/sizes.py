@@ -365,6 +365,12 @@ def upper_bound(size: Size, unknown: Container[Symbol], depth: int = 12) -> Size
     return None if found is None else found // bottom
 
 
+def fixed_bound(size: Size) -> int | None:
+    """A number that `size` exceeds in no call, if there is one."""
+    most = upper_bound(size, symbols_of(size))
+    return most if isinstance(most, int) else None
+
+
 def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
     """`size` with some symbols replaced, simplified again."""
     if isinstance(size, int) or not any(symbol in values for symbol in size.symbols):

@@ -13,7 +13,7 @@ from autodiff.ir.builder import Builder
 from autodiff.ir.estimates import estimate
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.shorthands import matrix_transpose, unsqueeze
-from autodiff.ir.sizes import Size, symbols_of, upper_bound
+from autodiff.ir.sizes import Size, fixed_bound
 from autodiff.ir.types import CPU
 from autodiff.passes.patterns import is_plain, made_by
 
@@ -49,8 +49,8 @@ def spell_out_thin_products(graph: Graph) -> bool:
 
 def _most(size: Size) -> float:
     """The graph serves every call, so a size that is small in this one may not stay so."""
-    most = upper_bound(size, symbols_of(size))
-    return most if isinstance(most, int) else math.inf
+    most = fixed_bound(size)
+    return math.inf if most is None else most
 
 
 def _spell_out(graph: Graph, is_wanted: Callable[..., bool]) -> bool:

@@ -366,6 +366,15 @@ def leaves_in(statements: Iterable[Any]) -> list[Nest | Product]:
     return [statement for statement in walk(statements) if isinstance(statement, (Nest, Product))]
 
 
+def axes_in(statements: Iterable[Any]) -> list[Axis]:
+    """Those of the nests and products, and the indices of the loops."""
+    return [
+        axis
+        for each in walk(statements)
+        for axis in ([each.index] if isinstance(each, Repeat) else getattr(each, "axes", ()))
+    ]
+
+
 def bound_in(statements: Iterable[Any]) -> set[Symbol]:
     return {statement.symbol for statement in walk(statements) if isinstance(statement, Bind)}
 

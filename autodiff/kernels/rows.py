@@ -24,6 +24,7 @@ from autodiff.kernels.description import (
     Store,
     free_symbols,
     leaves_in,
+    own_accesses,
     own_reads,
     own_writes,
     proves_within,
@@ -213,7 +214,7 @@ def _follows_reads(split: RowSplit, statement: Statement) -> bool:
 
 def _spread(split: RowSplit, statements: Sequence[Statement]) -> bool:
     """Choose axes for the rest, first for those that share a buffer with the ones chosen."""
-    buffers = {s: {a.buffer for a in (*own_reads(s), *own_writes(s))} for s in statements}
+    buffers = {s: {a.buffer for a in own_accesses(s)} for s in statements}
     written = {access.buffer for statement in statements for access in own_writes(statement)}
     pending = [statement for statement in statements if statement not in split.axes]
 

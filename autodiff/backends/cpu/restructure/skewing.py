@@ -89,9 +89,7 @@ class _Comparison:
     def __init__(self, stages: list[Stage], row: kir.Axis, own: Set[kir.Buffer]) -> None:
         self.stages, self.row, self.own = stages, row, own
         varying: list[Symbol] = [row, *(stage.column for stage in stages)]
-        for statement in kir.walk(each for stage in stages for each in stage.body):
-            varying += getattr(statement, "axes", ())
-            varying += [statement.index] if isinstance(statement, kir.Repeat) else ()
+        varying += kir.axes_in(each for stage in stages for each in stage.body)
         self.twins = {s: Symbol(s.name, s.low, s.high).size for s in varying}
 
     def meetings(self, uses: list[_Touch]) -> Iterator[_Meeting]:

@@ -63,10 +63,8 @@ def _windows(loop: kir.Repeat, inputs: set[kir.Buffer], outputs: set[kir.Buffer]
     if estimate(loop.index.extent) < 2 * _FEWEST_STEPS or kir.bound_in(loop.body):
         return []
     uses: dict[kir.Buffer, dict[Size, kir.Statement]] = {}
-    inner: set[kir.Axis] = set()
+    inner = set(kir.axes_in(loop.body))
     for statement in kir.walk(loop.body):
-        inner.update(getattr(statement, "axes", ()))
-        inner.update([statement.index] if isinstance(statement, kir.Repeat) else ())
         for buffer, offset in kir.own_accesses(statement):
             if buffer.sizes and (buffer in inputs or buffer in outputs):
                 uses.setdefault(buffer, {})[offset] = statement

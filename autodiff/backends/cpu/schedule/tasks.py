@@ -13,7 +13,7 @@ from autodiff.backends.cpu.schedule.packing import Pack, PlannedProduct
 from autodiff.backends.cpu.schedule.private import Own, ThreadShare, in_share, share_of
 from autodiff.backends.cpu.target import Target
 from autodiff.ir.estimates import estimate
-from autodiff.ir.sizes import Size, Symbol, symbols_of, upper_bound
+from autodiff.ir.sizes import Size, Symbol, fixed_bound
 from autodiff.kernels import description as kir
 from autodiff.kernels.addresses import step_along
 from autodiff.kernels.cost import LANES, points, runs_of_leaves, trips, work
@@ -59,15 +59,9 @@ def with_bodies(statement: Any, change: Callable[[list[Any]], list[Any]]) -> Any
     return PlannedRepeat(*head, new.prologue, new.body, step_work)
 
 
-def _longest(axis: kir.Axis) -> int | None:
-    """Its largest extent in any call, if it has one."""
-    most = upper_bound(axis.extent, symbols_of(axis.extent))
-    return most if isinstance(most, int) else None
-
-
 def _is_short(loop: kir.Repeat) -> bool:
     """Whether it ends soon in every call, whatever the sizes and the data."""
-    if (steps := _longest(loop.index)) is None:
+    if (steps := fixed_bound(loop.index.extent)) is None:
         return False
     inner = (s for s in kir.walk(loop.body) if isinstance(s, kir.Repeat))
     step_work = _unpolled_work(loop.body) + _EMPTY_STEP
@@ -84,7 +78,7 @@ def _unpolled_work(statements: list[Any]) -> int:
             total += steps and steps * (_unpolled_work(statement.body) + _EMPTY_STEP)
         elif kir.bodies(statement):
             total += max(map(_unpolled_work, kir.bodies(statement)))
-        elif all(_longest(axis) is not None for axis in statement.axes):
+        elif all(fixed_bound(axis.extent) is not None for axis in statement.axes):
             total += work(statement)
         else:
             total += max(work(statement) * _GROWTH, WORK_BETWEEN_POLLS >> 10)
