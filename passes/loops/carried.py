@@ -7,7 +7,7 @@ from autodiff.ir.graph import Graph, Value
 from autodiff.ir.shorthands import filled
 from autodiff.ir.types import INT, ScalarType, TensorType
 from autodiff.passes.dce import erase_unused
-from autodiff.passes.loops.analysis import is_invariant, loops_in, sequence_loops
+from autodiff.passes.loops.analysis import is_invariant, loops_in, may_run_after, sequence_loops
 from autodiff.passes.loops.rows import rows_of, sliced_input
 from autodiff.passes.patterns import made_by
 
@@ -82,6 +82,8 @@ def _stacked_elsewhere(loop: Loop) -> set[Value]:
 
 
 def _known_stack(loop: Loop, step: Value, kind: TensorType) -> Value | None:
+    if step.type.requires_grad and not may_run_after(loop):
+        return None
     if source := sliced_input(loop, step):
         whole, rows = source
         return rows.read(whole)

@@ -132,3 +132,15 @@ def test_second_derivative_when_a_branch_leaves_a_gradient_undefined():
         return (x * first).tanh() if x.sum() > 0 else (x * second).tanh()
 
     assert_like_eager(either_weight, (leaf(2, 3), leaf(3), leaf(2, 3)), order=2)
+
+
+@pytest.mark.parametrize("row", [lambda rows, t: rows[0], lambda rows, t: rows[t]])
+def test_rows_that_a_loop_of_no_steps_would_store(row):
+    def store(x, rows, steps):
+        x = x * x
+        for t in range(int(steps)):
+            x[t] = row(rows, t)
+        return x
+
+    calls = [(positive(6, 2), positive(6, 2), torch.tensor(steps)) for steps in (3, 0)]
+    assert_nones_agree(store, *calls)
