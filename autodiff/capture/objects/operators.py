@@ -69,6 +69,8 @@ def binary(capture: Capture, kind: str, left: Any, right: Any) -> Any:
             return name == "ne"
     if any(isinstance(side, torch.Tensor) for side in (left, right)):
         left, right = _beside_tensor(capture, left), _beside_tensor(capture, right)
+    if kind in COMPARISONS and all(isinstance(side, torch.Tensor) for side in (left, right)):
+        return _compare_tensors(capture, name, left, right)
     if _is_simple(left) and _is_simple(right) and not (name == "mod" and isinstance(left, str)):
         return function(left, right)
     if any(isinstance(side, (np.number, np.bool_)) for side in (left, right)):
@@ -104,6 +106,14 @@ def binary(capture: Capture, kind: str, left: Any, right: Any) -> Any:
     if any(isinstance(side, torch.Tensor) for side in (left, right)):
         return function(capture.expose(left), capture.expose(right))
     return opaque.call_pure(capture, function, (left, right), {}, _has_array(left, right))
+
+
+def _compare_tensors(capture: Capture, name: str, left: Any, right: Any) -> Any:
+    """Python asks a subclass first, and the strides follow it. Being a proxy must not count."""
+    first, second = capture.visible_type(left), capture.visible_type(right)
+    if second is not first and issubclass(second, first):
+        name, left, right = _MIRRORED[name], right, left
+    return getattr(left, f"__{name}__")(right)
 
 
 def _is_shape(capture: Capture, item: Any) -> bool:
