@@ -84,10 +84,14 @@ def _close(actual, expected, tolerance):
 
 
 def expectations(program, sizes, tolerance, order=2):
-    """What eager gives, up to the first result that rounding alone could change."""
+    """What eager gives, up to the first result that rounding or underflow alone could change."""
     function, nudge = program.function(with_source=False), torch.finfo(program.dtype).eps * 4
     plain = _until_error(observe(function, program.arguments(sizes), order))
-    nudged = _until_error(observe(function, program.arguments(sizes, nudge), order))
+    torch.set_flush_denormal(True)  # Eager's slopes at subnormal numbers are erratic.
+    try:
+        nudged = _until_error(observe(function, program.arguments(sizes, nudge), order))
+    finally:
+        torch.set_flush_denormal(False)
     stable = {}
     for name, item in plain.items():
         if not _close(nudged.get(name), item, tolerance / 10):
