@@ -46,6 +46,7 @@ class Assumptions(Sealed):
 
     def __init__(self, guesses: Guesses) -> None:
         self.guesses, self._guesses_made = list(guesses), 0
+        self.arms_picked: list[int] = []  # The numbers of those guesses, bar the given ones.
         self.rolling: list[Trials | None] = []  # None is a branch within the loop before it.
         self._refuted: set[tuple[Location | None, str]] = set()
         self._guesses_of_steps: dict[Hashable, tuple[int, bool]] = {}
@@ -79,6 +80,12 @@ class Assumptions(Sealed):
         number = self._next_guess(likely)
         self.suppose(condition, self.guesses[number], reason, guess=number)
         return self.guesses[number]
+
+    def pick_arm(self, condition: Any, likely: bool, reason: str) -> bool:
+        """Guess a branch. If later code raises, capture can try the other arm."""
+        if not self.rolling and self._guesses_made == len(self.guesses):
+            self.arms_picked.append(self._guesses_made)
+        return self.guess(condition, likely, reason)
 
     def guess_for_all_steps(self, condition: Any, site: Hashable, reason: str) -> bool:
         """In a rolled loop, whose trials must all make the same guess."""

@@ -79,8 +79,12 @@ def capture_call(
     guesses: Guesses = (),
     options: CaptureOptions = CaptureOptions(),  # noqa: B008
 ) -> Captured:
-    """If what a rolled loop leaves behind stops the capture, it starts again with that unrolled."""
+    """If what a rolled loop leaves behind stops the capture, it starts again with that unrolled.
+
+    If the function raises after an arm that was guessed, it starts again with the other.
+    """
     unrolled: dict[Hashable, BaseException] = {}
+    untried: list[Guesses] = []
     callee = args[0] if function is operator.call else function
     scope, failures = getattr(code_owner(callee), "__globals__", None), []
     with _deeper_recursion():
@@ -97,9 +101,15 @@ def capture_call(
             if isinstance(error, Aliased) and error.branch and error.branch not in unrolled:
                 unrolled[error.branch] = error
                 continue
-            if not symbolic or not capture.suspects:
+            if symbolic and capture.suspects:
+                unrolled[capture.suspects[-1]] = Unsupported(f"after it, {captured.reason}")
+                continue
+            if isinstance(error, Exception) and not captured.bugs:
+                made = capture.guesses
+                untried += [(*made[:at], not made[at]) for at in capture.arms_picked]
+            if not untried:
                 break
-            unrolled[capture.suspects[-1]] = Unsupported(f"after it, {captured.reason}")
+            guesses = untried.pop()
     return failures[0]
 
 

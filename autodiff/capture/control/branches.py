@@ -150,7 +150,7 @@ class _Fork:
         capture, location = self.capture, self.capture.location()
         if location in capture.unrolled and not capture.rolling:
             reason = "what it chooses is changed in place"
-            return arms[not capture.guess(self.condition, False, reason)]()
+            return arms[not capture.pick_arm(self.condition, False, reason)]()
         outcomes: list[Outcome] = []
         try:
             snapshot = self._try_arms(arms, outcomes)
@@ -183,7 +183,7 @@ class _Fork:
         elif raised:
             capture.suppose(self.condition, holds, reason)
         else:
-            holds = capture.guess(self.condition, holds, reason)
+            holds = capture.pick_arm(self.condition, holds, reason)
         return arms[not holds]()
 
     def _guess_no_step_raises(self) -> int:
