@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -14,13 +15,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from autodiff.capture.blame import NeedsPython
-from autodiff.capture.calling import opaque, polyfills
+from autodiff.capture.calling import polyfills
 from autodiff.capture.control import branches, jumps
 from autodiff.capture.control.branches import Variables
 from autodiff.capture.control.jumps import Jump
 from autodiff.capture.control.loops import FEW, SourceLoop
 from autodiff.capture.deferral import intrinsic
-from autodiff.capture.numbers.proxies import Number
 from autodiff.capture.objects import (
     adapters,
     attributes,
@@ -28,6 +28,7 @@ from autodiff.capture.objects import (
     formatting,
     iteration,
     operators,
+    patterns,
     text,
 )
 from autodiff.capture.objects.places import MISSING, class_attribute, instance_dict
@@ -318,17 +319,22 @@ class Frame(Sealed):
     def context(self, manager: Any) -> _HookedManager:
         return _HookedManager(self.capture, manager)
 
-    def subject(self, item: Any) -> Any:
-        """Patterns read their subject without hooks."""
-        opaque.Reach(self.capture).visit(item)
-        return self.capture.key(item) if isinstance(item, Number) else self.capture.expose(item)
+    def matches(self, subject: Any, pattern: Any) -> Any:
+        return patterns.Match(self.capture).holds(subject, pattern)
 
-    def watch(self, _: Any, subject: Any) -> Any:
-        """A pattern's dotted name has just been read through the hooks, and so is guarded."""
-        return subject
+    def bindings(self, subject: Any, pattern: Any) -> dict[Any, Any] | None:
+        """For a pattern that has names."""
+        attempt = patterns.Match(self.capture)
+        return attempt.found if attempt.holds(subject, pattern) else None
 
     def importing(self) -> contextlib.AbstractContextManager[Any]:
         return self.capture.tracer.suspended()
+
+    def imported(self, module: str, name: str, value: Any) -> Any:
+        """What `from module import name` has just given, read again so that it is guarded."""
+        with self.importing():
+            source = importlib.import_module(module, self.globals.get("__package__"))
+        return self.attribute(source, name) if name in vars(source) else value
 
     def refuse(self, reason: str) -> None:
         raise NeedsPython(reason)

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -14,7 +15,7 @@ import pytest
 import torch
 
 import autodiff
-from tests.oracle import assert_same
+from tests.oracle import assert_like_eager, assert_same, leaf
 
 
 class Loud:
@@ -160,6 +161,18 @@ CASES = [
     lambda xs, n, rate, log: (copy.copy([xs, rate]), copy.copy(range(n)), copy.copy({1, 2})),
     lambda xs, n, rate, log: (str(rate), repr(n.item()), format(rate, ".1f"), f"{n.item() > 0}"),
     lambda xs, n, rate, log: (len(Loud(log)), [x for x in Loud(log)], [1, 2, 3][Loud(log)]),
+    lambda xs, n, rate, log: (
+        operator.is_(n.item() > 0, True),
+        operator.is_not(n.item() > 0, True),
+    ),
+    lambda xs, n, rate, log: sorted([rate, 1, 0], key=functools.cmp_to_key(operator.sub)),
+    lambda xs, n, rate, log: (round(number=rate), pow(base=2, exp=rate)),
+    lambda xs, n, rate, log: n.float().item() << 1,
+    lambda xs, n, rate, log: n.item() >> -1,
+    lambda xs, n, rate, log: sum([int(x[0] < 9) * 2**62 for x in xs]),
+    lambda xs, n, rate, log: [list(g) for (g,) in [((t for _ in "a"),) for t in range(3)]],
+    lambda xs, n, rate, log: [list(g) for g in [enumerate(t for _ in "a") for t in range(3)]],
+    lambda xs, n, rate, log: (it := reversed(d := collections.deque("ab")), d.reverse(), *it)[2:],
 ]
 
 
@@ -177,3 +190,106 @@ def observe(function):
 def test_like_the_real_one(function, monkeypatch):
     monkeypatch.setenv("AUTODIFF_KERNELS", "0")
     assert_same(observe(autodiff.jit(function)), observe(function))
+
+
+@pytest.mark.parametrize(
+    "hand_on",
+    [
+        lambda item: dict.fromkeys("ab", item)["a"],
+        lambda item: operator.itemgetter(0)([item]),
+        lambda item: ({"a": item} | {"b": 1})["a"],
+        lambda item: collections.deque([item])[0],
+        lambda item: collections.deque([item]).copy()[0],
+        lambda item: next(itertools.repeat(item)),
+        lambda item: next(itertools.zip_longest([], [0], fillvalue=item))[0],
+    ],
+)
+def test_native_code_hands_on_the_very_list_that_it_is_given(hand_on):
+    def program(xs):
+        ys = [x * 2 for x in xs]
+        hand_on(ys).append(xs[0])
+        return torch.stack(ys)
+
+    assert_like_eager(program, [leaf(40, 2)])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_native_iterator_sees_its_list_grow():
+    def program(xs):
+        ys = [x * 2 for x in xs]
+        kept = itertools.dropwhile(lambda y: False, ys)
+        ys.append(xs[0])
+        return sum(kept)
+
+    assert_like_eager(program, [leaf(40, 2)], strict=False)
+
+
+@dataclasses.dataclass
+class Point:
+    x: object
+    y: object = 0
+
+
+def classify(subject):
+    match subject:
+        case None | True:
+            return "singleton"
+        case 0 | 2.5 | "a":
+            return "literal"
+        case int(whole) if whole > 4:
+            return "large", whole
+        case int() | float() as number:
+            return "number", number
+        case [float(), bool(flag)]:
+            return "flagged", flag
+        case [1, *rest]:
+            return "head", rest
+        case [first, *_, last, 7]:
+            return "ends", first, last
+        case [2, other] | [other, 2]:
+            return "either", other
+        case {"a": 1, **rest}:
+            return "mapping", rest
+        case {"b": [*items] as whole}:
+            whole.append(0)
+            return "nested", items, subject
+        case Point(1, y=y) | Point(x=float(y)):
+            return "point", y
+        case str(text):
+            return "text", text
+    return "other"
+
+
+def test_patterns_see_numbers_that_vary_as_eager_does():
+    def program(x, n, rate):
+        plain = None, n, rate, f"{rate}", range(n), x.shape, {1}, collections.defaultdict(list)
+        lists = (
+            (rate, bool(x[0] > 0)),
+            [1, rate, n],
+            [3, 4, n, 7],
+            (n, 2),
+            collections.deque([2, n]),
+        )
+        others = {"a": 1, "z": rate}, {"b": [f"{rate}"]}, Point(1, rate), Point(rate), Point(n)
+        return [classify(subject) for subject in (*plain, *lists, *others)]
+
+    compiled = autodiff.jit(program, strict=True)
+    for args in (torch.ones(2), 3, 0.5), (-torch.ones(2), 5, 2.5), (torch.ones(2), 6, 1.5):
+        assert_same(compiled(*args), program(*args))
+
+
+def test_a_match_on_the_step_and_on_data_is_rolled():
+    def program(xs, h):
+        for t, x in enumerate(xs):
+            match t % 4, bool(x.sum() > 0):
+                case 0, _:
+                    continue
+                case 1 | 2, True:
+                    h = h + x
+                case _, False if h.sum() > 6:
+                    break
+            h = h * 0.9
+        return h, t
+
+    args = leaf(40, 2), leaf(2)
+    assert assert_like_eager(program, args).explain(*args).loops[0].rolled

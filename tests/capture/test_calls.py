@@ -1,14 +1,18 @@
 """Calls of native code, of code without source, and of modules."""
 
 import functools
+import itertools
 import random
+from collections import defaultdict
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import autodiff
 from tests.capture.scenarios import scenario
+from tests.oracle import assert_like_eager, leaf
 
 X = torch.tensor([1.0, -2.0, 3.0])
 
@@ -124,3 +128,83 @@ def test_augmented_assignment_to_data(jit):
     f = jit(fn)
     f(X).sum().backward()
     return f(X), weight, weight.grad
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda counts: counts.__iadd__(1),
+        lambda counts: counts[:1].fill(counts[0] + 1),
+        lambda counts: np.add(counts, 1, out=counts),
+        lambda counts: counts.flat.__setitem__(0, counts[0] + 1),
+    ],
+)
+def test_an_array_that_steps_or_arms_change_in_place(change):
+    def loop(xs, h):
+        counts = np.zeros(2)
+        for x in xs:
+            change(counts)
+            h = h + x * counts[0]
+        return h
+
+    def branch(x):
+        counts = np.zeros(2)
+        if x.sum() > 0:
+            change(counts)
+        return x * counts[0]
+
+    assert_like_eager(loop, [leaf(40, 2), leaf(2)], strict=False)
+    compiled = assert_like_eager(branch, [X], strict=False)
+    assert_like_eager(branch, [-X], compiled=compiled)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_steps_that_call_an_iterators_own_method():
+    def program(xs, h):
+        advance = itertools.count().__next__
+        for x in xs:
+            h = h + x * advance()
+        return h
+
+    assert_like_eager(program, [leaf(40, 2), leaf(2)], strict=False)
+
+
+@pytest.mark.filterwarnings("ignore")
+@scenario(strict=False)
+def test_a_cached_draw_for_a_size_that_varies(jit):
+    @functools.cache
+    def noise(n):
+        return torch.randn(n)
+
+    f = jit(lambda x: x + noise(len(x)))
+    return [torch.equal(f(torch.ones(n)), f(torch.ones(n))) for n in (3, 4, 5)]
+
+
+@scenario
+def test_a_cache_that_the_call_makes(jit):
+    def fn(x, log):
+        @functools.lru_cache(3)
+        def term(n):
+            log.append(n)
+            return x if n < 2 else term(n - 1) + term(n - 2)
+
+        return term(6) * term(1), log
+
+    f = jit(fn)
+    return f(X, []), f(X * 2, [])
+
+
+@scenario
+def test_a_function_that_outlives_the_call_is_whole(jit):
+    def fn(x):
+        @functools.wraps(sum)
+        def scale():
+            return x * 2
+
+        scale.tag = x + 1
+        return scale, functools.update_wrapper(functools.partial(scale), scale), defaultdict(scale)
+
+    f = jit(fn)
+    made = f(X), f(X * 3)
+    return [(a.tag, a.__qualname__, a.__doc__, b.tag, table["new"]) for a, b, table in made]

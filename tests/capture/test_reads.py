@@ -3,21 +3,29 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import datetime
 import decimal
 import enum
 import fractions
+import itertools
 import operator
+import re
 import threading
 import types
+import typing
 import unittest.mock
 import weakref
 
+import attrs
+import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import autodiff
 from tests.capture.scenarios import scenario
+from tests.oracle import assert_like_eager
 
 X = torch.tensor([1.0, -2.0, 3.0])
 SETTINGS = {"gain": 2, "sizes": [1, 2]}
@@ -274,3 +282,147 @@ def test_global_that_comes_to_hide_a_built_in(jit):
     before = f()
     with unittest.mock.patch.dict(globals(), pow=max):
         return before, f()
+
+
+LEVEL = 1
+
+
+class Levelled:
+    """Each of its methods reads a global."""
+
+    def __init__(self, value=1):
+        self.value = value * LEVEL
+
+    def __eq__(self, other):
+        return LEVEL == 1
+
+    def __lt__(self, other):
+        return LEVEL == 1
+
+    def __index__(self):
+        return LEVEL
+
+
+class LevelledError(Exception):
+    def __init__(self):
+        self.value = LEVEL
+
+
+class LevelledPair(collections.namedtuple("Pair", "value other")):
+    def __new__(cls):
+        return super().__new__(cls, LEVEL, 0)
+
+
+@dataclasses.dataclass
+class WithFactory:
+    part: Levelled = dataclasses.field(default_factory=Levelled)
+
+
+@attrs.define
+class WithConverter:
+    value: int = attrs.field(converter=lambda value: value * LEVEL)
+
+
+FIRST, SECOND = Levelled(), Levelled()
+
+
+def sorted_in_place(items):
+    items.sort()
+    return items
+
+
+def imported():
+    from tests.capture.test_reads import LEVEL as level
+
+    return level
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: sorted([FIRST, SECOND])[0] is FIRST,
+        lambda: sorted_in_place([FIRST, SECOND])[0] is FIRST,
+        lambda: FIRST in [SECOND],
+        lambda: (FIRST, SECOND).count(FIRST),
+        lambda: X[FIRST] + X[:FIRST].sum(),
+        lambda: len("abc"[FIRST:]),
+        lambda: int(FIRST),
+        lambda: LevelledError().value,
+        lambda: LevelledPair().value,
+        lambda: WithFactory().part.value,
+        lambda: WithConverter(1).value,
+        lambda: next(itertools.starmap(Levelled, [(1,)])).value,
+        lambda: len(re.sub("a", lambda found: "b" * LEVEL, "a")),
+        imported,
+    ],
+    ids=lambda read: read.__code__.co_firstlineno,
+)
+def test_a_global_that_is_read_by_way_of_native_code(read, monkeypatch):
+    def program(x):
+        return x * read()
+
+    compiled = assert_like_eager(program, [X])
+    monkeypatch.setitem(globals(), "LEVEL", 2)
+    assert_like_eager(program, [X], compiled=compiled)
+
+
+@scenario
+def test_the_defaults_of_generated_constructors(jit):
+    shared = types.SimpleNamespace(gain=2)
+    Pair = collections.namedtuple("Pair", "settings", defaults=[shared])
+    gains = [1]
+    Options = attrs.make_class("Options", {"gains": attrs.field(default=gains)})
+    f = jit(lambda x: (x * Pair().settings.gain, x * sum(Options().gains)))
+    seen = [f(X)]
+    shared.gain = 3
+    seen.append(f(X))
+    gains.append(4)
+    return seen, f(X)
+
+
+@scenario
+def test_what_a_class_test_rests_on(jit):
+    @typing.runtime_checkable
+    class HasGain(typing.Protocol):
+        gain: int
+
+    item, kind = types.SimpleNamespace(), int
+
+    def fn(x):
+        match "text":
+            case kind():
+                return -x
+        return x * isinstance(item, HasGain)
+
+    f = jit(fn)
+    seen = [f(X)]
+    item.gain = 1
+    seen.append(f(X))
+    kind = str
+    return seen, f(X)
+
+
+@scenario
+def test_a_replaced_attribute_hook(jit):
+    class Lazy:
+        def __getattr__(self, name):
+            return 2
+
+    item = Lazy()
+    f = jit(lambda x: x * item.gain)
+    before = f(X)
+    Lazy.__getattr__ = lambda self, name: 7
+    return before, f(X)
+
+
+@scenario
+def test_arguments_that_are_equal_but_not_alike(jit):
+    f, grid = jit(lambda x, item: (x * 2, repr([*item]))), np.arange(4).reshape(2, 2)
+    keys = frozenset([1]), frozenset([1.0]), {(1,): 0}, {(1.0,): 0}
+    stop = jit(lambda x, span: x * span.stop)
+    flat = jit(lambda x, array: x * array.ravel("K")[1].item())
+    return (
+        [f(X, item) for item in keys],
+        [stop(X, span) for span in (range(0, 5, 2), range(0, 6, 2))],
+        [flat(X, array) for array in (grid, np.asfortranarray(grid))],
+    )

@@ -59,7 +59,9 @@ def call(capture: Capture, callee: Any, args: tuple[Any, ...], kwargs: dict[str,
     cls = type(callee)
     if cls is types.MethodType:
         function, owner = callee.__func__, callee.__self__
-        if capture.external.owns(callee):
+        if isinstance(owner, Lazy):
+            capture.advance(owner)
+        elif capture.external.owns(callee):
             function, owner = (capture.attribute(callee, n) for n in ("__func__", "__self__"))
         elif not capture.external.owns(function) and _is_member(capture, function, owner):
             capture.external.fix(function, function.__name__)

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture.calling import polyfills
+from autodiff.capture.calling import opaque, polyfills
 from autodiff.capture.calling.models import Model, models
 from autodiff.capture.control.lists import positions, segments
 from autodiff.capture.control.lists.segments import Segment, has_runs
 from autodiff.capture.control.unions import Either
 from autodiff.capture.faults import acts_for_user
 from autodiff.capture.memory.path_dependent.aliases import Aliased
+from autodiff.capture.numbers import overflow
 from autodiff.capture.numbers.proxies import Number
 from autodiff.capture.objects import adapters, containers, iteration, operators, places
 from autodiff.capture.objects.adapters import pushing
@@ -259,6 +260,10 @@ def _add_run(capture: Capture, total: Any, run: Segment) -> Any:
 
     dtype = run.stacks[0].dtype
     if run.template is not None:
+        if dtype == torch.int64:
+            estimate = run.total(capture, torch.float64).item()
+            with capture.tracer.working():
+                overflow.check(capture.tracer.value_of(estimate))
         return add(run.total(capture, torch.promote_types(dtype, torch.int64)).item())
     # Each item is added to the total, so that sets the dtype.
     return add(run.total(capture, capture.attribute(add(run.total(capture, dtype)), "dtype")))
@@ -335,7 +340,8 @@ models(all)(_quantifier(polyfills.all_, False))
 @acts_for_user
 def _sorted(capture: Capture, iterable: Any, /, *, key: Any = None, reverse: bool = False) -> Any:
     def rank(item: Any) -> Any:
-        return capture.expose(item if key is None else capture.call(key, item))
+        value = item if key is None else capture.call(key, item)
+        return containers.expose(capture, value, functools.partial(opaque.compared, capture), {})
 
     return sorted(iteration.iterate(capture, iterable), key=rank, reverse=reverse)
 

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from autodiff.capture.calling import natives, opaque
+from autodiff.capture.calling import natives, opaque, polyfills
 from autodiff.capture.faults import acts_for_user
 from autodiff.capture.numbers.proxies import Number
 from autodiff.capture.objects import (
@@ -36,6 +36,7 @@ from autodiff.capture.objects import (
 from autodiff.capture.objects.formatting import format_value, formatted
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import assemble, is_atom
+from autodiff.capture.origins import is_framework
 from autodiff.capture.tensors.host import Unsupported
 
 if TYPE_CHECKING:
@@ -99,6 +100,13 @@ def _operator(kind: str) -> Model:
 
 for _kind, _name in {**operators.ARITHMETIC, **operators.COMPARISONS}.items():
     models(getattr(operator, f"__{_name}__"))(_operator(_kind))
+models(operator.is_)(_operator("Is"))
+models(operator.is_not)(_operator("IsNot"))
+
+
+@models(functools._lru_cache_wrapper)
+def _new_cache(capture: Capture, function: Any, size: Any, typed: Any, _: Any) -> Any:
+    return capture.call(polyfills.cached, function, size, typed)
 
 
 @models(torch.autograd.profiler.record_function)
@@ -116,9 +124,22 @@ def _isinstance(capture: Capture, item: Any, classes: Any) -> bool:
     if classes is torch.Tensor:  # So a parameter and a plain tensor can share their code.
         return isinstance(item, classes)
     visible = capture.visible_type(item)
-    if visible is type(item) or isinstance(item, torch.Tensor):
-        return isinstance(item, classes)
-    return issubclass(visible, classes)
+    if visible is not type(item) and not isinstance(item, torch.Tensor):
+        return issubclass(visible, classes)
+    answer, external = isinstance(item, classes), capture.external
+    if _asks_the_object(classes) and (source := external.source_of(item)):
+        if id(places.instance_dict(item)) not in external.written:
+            code = f"isinstance({source.code}, {external.guards.constant(classes)})"
+            external.track(answer, code, f"isinstance({source.path}, ...)")
+    return answer
+
+
+def _asks_the_object(classes: Any) -> bool:
+    """As a protocol does, or a class that others may yet be registered with."""
+    if type(classes) is tuple:
+        return any(map(_asks_the_object, classes))
+    test = places.class_attribute(type(classes), "__instancecheck__")
+    return isinstance(test, types.FunctionType) and not is_framework(classes.__module__)
 
 
 @models(type)
@@ -212,6 +233,7 @@ def _conversion(function: Any, method: str) -> Model:
             if not isinstance(args[0], (torch.Tensor, Number)):
                 if isinstance(places.class_attribute(type(args[0]), method), types.FunctionType):
                     return capture.call_method(args[0], method, *args[1:])
+            opaque.guard_for(capture, args[0], "__index__", "__float__", "__trunc__")
         return capture.apply(function, *map(capture.concrete, args), **kwargs)
 
     return convert

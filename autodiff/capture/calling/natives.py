@@ -18,6 +18,7 @@ import torch
 from autodiff.capture.autograd import custom_functions
 from autodiff.capture.blame import NeedsPython
 from autodiff.capture.calling import draws, opaque
+from autodiff.capture.control.snapshots import Snapshot
 from autodiff.capture.control.unions import Either, both_ways
 from autodiff.capture.faults import acts_for_user
 from autodiff.capture.numbers.proxies import Number
@@ -50,7 +51,7 @@ _IMPURE_NAMES = {
     *("from_file", "set_flush_denormal", *torch_private.GLOBAL_SETTERS),
 }
 # These inspect classes and functions, which do not change, and are slow to follow line by line.
-_REFLECTIVE_MODULES = {"abc", "enum", "inspect", "typing", "re", "importlib", "packaging"}
+_REFLECTIVE_MODULES = {"abc", "enum", "inspect", "typing", "importlib", "packaging"}
 _IMPURE_MODULES = {"random", "threading", "subprocess", "tempfile", "socket", "pathlib"}
 _LOGGING = {"debug", "info", "warning", "error", "critical", "log"}
 _SCOPED_STATE = ("grad_enabled", "autocast", "sdp")  # Settings that the tracer follows.
@@ -195,7 +196,7 @@ def call_standard(capture: Capture, function: Any, args: Any, kwargs: dict[str, 
     if package == "os" and args and name in ("__getitem__", "getenv"):
         capture.external.refuse_unnoted_read("os.environ")
         return _ask_each_call(capture, function, args, kwargs)
-    if package == "numpy":
+    if package in ("numpy", "re"):
         return opaque.call_pure(capture, function, args, kwargs, wants_numbers=True)
     if package in _REFLECTIVE_MODULES or (module == "collections" and name == "namedtuple"):
         with capture.tracer.suspended():
@@ -209,10 +210,23 @@ def call_cached(capture: Capture, cached: Any, args: Any, kwargs: dict[str, Any]
     """A function under `lru_cache`. Nothing made by capture may get into the cache."""
     if _call_code(capture, cached, args, kwargs) is None:
         capture.external.fix(cached.__wrapped__, cached.__name__)
-        return capture.call(cached.__wrapped__, *args, **kwargs)
+        return _call_past_cache(capture, cached, args, kwargs)
     if args and isinstance(args[0], logging.Logger):
         return capture.replay(cached, args, kwargs)
     return _ask_each_call(capture, cached, args, kwargs)
+
+
+def _call_past_cache(capture: Capture, cached: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """That is sound if nothing shows how often the function runs."""
+
+    def draws() -> int:
+        return capture.tracer.graph.draws + len(capture.draws)
+
+    before, snapshot = draws(), Snapshot(capture, ())
+    result = capture.call(cached.__wrapped__, *args, **kwargs)
+    if draws() != before or snapshot.changed_holders():
+        raise NeedsPython(f"the cached function `{cached.__name__}` draws or has effects")
+    return result
 
 
 def _call_code(capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any]) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import copy
 import threading
 import types
 import weakref
@@ -17,7 +18,7 @@ from autodiff.capture.faults import acts_for_user
 from autodiff.capture.numbers.proxies import Number
 from autodiff.capture.objects import attributes, containers, places
 from autodiff.capture.objects.places import MISSING
-from autodiff.capture.objects.structure import FIXED, Record, Sealed, is_atom, take_apart
+from autodiff.capture.objects.structure import ATOMS, FIXED, Record, Sealed, is_atom, take_apart
 from autodiff.capture.origins import is_framework, is_library_file
 from autodiff.capture.tensors.host import Unsupported
 
@@ -31,6 +32,7 @@ _IMPURE_MODULES = {
 _IMPURE_NAMES = {"print", "open", "input", "exec", "eval", "manual_seed", "set_default_dtype"}
 _HIDDEN_STATE: Any = (threading.local, contextvars.ContextVar, *weakref.ProxyTypes)
 _MUTABLE = (dict, *places.UNKEYED)
+_BUFFERS = (np.ndarray, bytearray)
 _TYPE_TESTS = {"isinstance", "type"}
 
 
@@ -163,6 +165,20 @@ class Reach:
             _record_write(self.capture, holder, holder, before)
 
 
+def compared(capture: Capture, item: Any) -> Any:
+    guard_for(capture, item, "__eq__", "__lt__", "__gt__")
+    return capture.concrete(item)
+
+
+def guard_for(capture: Capture, item: Any, *methods: str) -> None:
+    """Native code is about to call these methods, and they may be written in Python."""
+    for part in (item.start, item.stop, item.step) if type(item) is slice else (item,):
+        if type(part) not in ATOMS and not isinstance(part, (torch.Tensor, Number)):
+            members = (places.class_attribute(type(part), name) for name in methods)
+            if any(isinstance(member, types.FunctionType) for member in members):
+                Reach(capture).visit(part)
+
+
 def _names_in(code: types.CodeType) -> set[str]:
     nested = (_names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
     return set(code.co_names).union(*nested)
@@ -196,30 +212,58 @@ def call_pure(
     """Native code that touches only its arguments, and may call those that are functions."""
     if wants_numbers and not kwargs and (found := _of_the_step(capture, callee, args)) is not None:
         return found
-    reach = Reach(capture)
+    reach, copies = Reach(capture), containers.Copies(capture)
+    wants_numbers = wants_numbers or any(isinstance(arg, (str, bytes)) for arg in args[:1])
+    buffers: list[tuple[Any, Any]] = []
+    called = (type,) if getattr(callee, "__module__", None) == "itertools" else ()
 
     def plain(item: Any) -> Any:
-        if isinstance(item, Number) and (wants_numbers or isinstance(args[0], (str, bytes))):
+        if isinstance(item, Number) and wants_numbers:
             return item.specialize()
         if not isinstance(item, (types.FunctionType, type)):
             reach.visit(item)
+        buffer = item.base if isinstance(item, np.flatiter) else item
+        if isinstance(buffer, _BUFFERS) and _is_older(capture, buffer):
+            buffers.append((buffer, copy.copy(buffer)))
         return capture.concrete(item)
 
     def prepared(item: Any) -> Any:
-        if isinstance(item, (types.FunctionType, types.MethodType, torch.nn.Module)):
-            return capture.callback(item)
-        return containers.expose(capture, item, plain, {})
+        if isinstance(item, (types.FunctionType, types.MethodType, torch.nn.Module, *called)):
+            return copies.note(item, capture.callback(item))
+        return copies.expose(item, plain)
 
     given = list(map(prepared, args))
     pairs = zip(args, given, strict=True)
     stand_ins = [(a, b, places.contents(b)) for a, b in pairs if isinstance(a, _MUTABLE)]
     try:
-        result = callee(*given, **{k: prepared(v) for k, v in kwargs.items()})
-        return next((own for own, stand_in, _ in stand_ins if stand_in is result), result)
+        return copies.restored(callee(*given, **{k: prepared(v) for k, v in kwargs.items()}))
     finally:
         for own, stand_in, before in stand_ins:
             _record_write(capture, own, stand_in, before)
         reach.record_writes()
+        _refuse_changed(buffers)
+
+
+def _is_older(capture: Capture, buffer: Any) -> bool:
+    """Whether its memory was there before the step or the arm that is being captured."""
+    older = capture.external.snapshots[-1].objects if capture.external.snapshots else {}
+    if not isinstance(buffer, np.ndarray):
+        return id(buffer) in older
+    return any(isinstance(x, np.ndarray) and np.may_share_memory(x, buffer) for x in older.values())
+
+
+def _refuse_changed(buffers: list[tuple[Any, Any]]) -> None:
+    """No snapshot holds their contents, so they are put back here."""
+    changed = [(item, before) for item, before in buffers if _bytes(item) != _bytes(before)]
+    for item, before in changed:
+        item[... if isinstance(item, np.ndarray) else slice(None)] = before
+    if changed:
+        name = type(changed[0][0]).__name__
+        raise Unsupported(f"a loop or a run-time branch changes a `{name}` in place")
+
+
+def _bytes(buffer: Any) -> bytes:
+    return buffer.tobytes() if isinstance(buffer, np.ndarray) else bytes(buffer)
 
 
 def _of_the_step(capture: Capture, function: Any, args: Any) -> Any:

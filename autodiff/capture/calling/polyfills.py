@@ -156,6 +156,23 @@ def product(outer: Iterable[Any], inner: Iterable[Any]) -> Iterator[tuple[Any, A
             yield left, right
 
 
+def cached(function: Function, size: int | None, typed: bool) -> Function:
+    """An `lru_cache` that the call itself makes."""
+    known: dict[Any, Any] = {}
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        is_bare = len(args) == 1 and not kwargs and type(args[0]) in (int, str)
+        kinds = tuple(map(type, (*args, *kwargs.values()))) if typed else is_bare
+        key = args, tuple(kwargs.items()), kinds
+        known[key] = value = known.pop(key) if key in known else function(*args, **kwargs)
+        if size is not None and len(known) > size:
+            del known[next(iter(known))]
+        return value
+
+    wrapper.cache_clear = known.clear  # type: ignore[attr-defined]
+    return wrapper
+
+
 def scan(step: Callable[[Any, Any], Any], carry: Any, sequences: list[Any]) -> Any:
     rows = []
     for at in range(len(sequences[0])):

@@ -301,6 +301,8 @@ class Numbers:
 
     def apply(self, function: Any, *arguments: Any) -> Any:
         """`function(*arguments)`, or NotImplemented if that is not arithmetic on numbers."""
+        if not isinstance(function, Hashable):  # As a key from `cmp_to_key` is not.
+            return NotImplemented
         if function in (pow, operator.pow):
             function = operator.pow if len(arguments) == 2 else pow
         if isinstance(function, np.ufunc):

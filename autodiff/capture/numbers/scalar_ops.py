@@ -84,6 +84,17 @@ def _power(base: Any, exponent: Any) -> Value:
     return ops.pow(base, exponent)
 
 
+def _shift(scale: Callable[..., Value]) -> Callable[..., Value]:
+    def shift(number: Any, bits: Any) -> Value:
+        if torch.float64 in (_dtype(number), _dtype(bits)):
+            raise TypeError("a float cannot be shifted, or count bits")
+        if isinstance(bits, int) and bits < 0:
+            raise ValueError("negative shift count")
+        return scale(_counted(number), _power(2, bits))
+
+    return shift
+
+
 def _rounding(name: str) -> Callable[..., Value]:
     def to_integer(number: Value) -> Value:
         if number.dtype != torch.float64:
@@ -137,8 +148,8 @@ SCALAR_OPS: dict[Any, Callable[..., Value]] = {
     operator.and_: _plain("bitwise_and"),
     operator.or_: _plain("bitwise_or"),
     operator.xor: _plain("bitwise_xor"),
-    operator.lshift: lambda number, bits: _arithmetic("mul")(number, _power(2, bits)),
-    operator.rshift: lambda number, bits: _counted(number) // _power(2, bits),
+    operator.lshift: _shift(_arithmetic("mul")),
+    operator.rshift: _shift(operator.floordiv),
     operator.invert: _arithmetic("bitwise_not"),
     operator.not_: lambda number: ops.eq(number, 0),
     abs: _arithmetic("abs"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import types
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -244,6 +245,8 @@ def reversed_(capture: Capture, sequence: Any) -> Any:
     def plain() -> Iterator[Any]:
         if isinstance(sequence, list):
             return walk(capture, sequence, backwards=True)
+        if isinstance(sequence, (deque, dict)) and capture.external.is_open(sequence):
+            return reversed(sequence)
         if isinstance(places.class_attribute(type(sequence), "__getitem__"), types.FunctionType):
             if not hasattr(type(sequence), "__reversed__"):
                 positions = reversed(range(capture.call(len, sequence)))

@@ -67,13 +67,19 @@ def get_attribute(capture: Capture, item: Any, name: str) -> Any:
     custom = places.class_attribute(cls, "__getattribute__")
     try:
         if isinstance(custom, types.FunctionType):
-            return capture.call(custom, item, name)
+            return capture.call(_special(capture, cls, "__getattribute__"), item, name)
         return default_lookup(capture, item, name)
     except AttributeError:
-        fallback = places.class_attribute(cls, "__getattr__")
-        if fallback is MISSING:
+        if places.class_attribute(cls, "__getattr__") is MISSING:
             raise
-    return capture.call(fallback, item, name)
+    return capture.call(_special(capture, cls, "__getattr__"), item, name)
+
+
+def _special(capture: Capture, cls: type, name: str) -> Any:
+    """A method of the attribute protocol. Only the user's own is worth a guard."""
+    method = places.class_attribute(cls, name)
+    is_trusted = is_framework(getattr(method, "__module__", None) or "builtins")
+    return method if is_trusted else class_member(capture, cls.__mro__, name)
 
 
 def default_lookup(capture: Capture, item: Any, name: str) -> Any:
@@ -268,7 +274,7 @@ def _of_tensor(capture: Capture, tensor: torch.Tensor, name: str) -> Any:
 def set_attribute(capture: Capture, item: Any, name: str, value: Any) -> None:
     """Setting `MISSING` deletes."""
     deleting = value is MISSING
-    custom = places.class_attribute(type(item), "__delattr__" if deleting else "__setattr__")
+    custom = _special(capture, type(item), "__delattr__" if deleting else "__setattr__")
     if isinstance(custom, types.FunctionType) and not isinstance(item, torch.Tensor):
         capture.call(custom, item, name, *([] if deleting else [value]))
     else:

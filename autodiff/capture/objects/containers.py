@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autodiff.capture.calling import polyfills
+from autodiff.capture.calling import opaque, polyfills
 from autodiff.capture.control.carrying import is_invariant
 from autodiff.capture.control.lists import lookup, positions, segments
 from autodiff.capture.control.templates import TooEarly
@@ -32,7 +33,13 @@ _MUTATORS = {
     *("reverse", "rotate", "sort", "symmetric_difference_update", "update"),
 }
 _BY_KEY = {"__getitem__", "__contains__", "get", "setdefault", "pop"}
-_STORERS = {"insert", "appendleft", "__setitem__"}  # These never look at the item that they store.
+_STORERS = {
+    "insert",
+    "appendleft",
+    "__setitem__",
+    "__init__",
+}  # They never look at what they store.
+_SEARCHES = {"__contains__", "index", "count", "remove"}
 
 
 def call_method(capture: Capture, name: str, container: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,11 +67,15 @@ class _Container:
     def generic(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         capture, method = self.capture, getattr(self.base, name)
         kwargs = {key: capture.callback(value) for key, value in kwargs.items()}
+        copies = Copies(capture)
+        visit = partial(opaque.compared, capture) if name in _SEARCHES else capture.concrete
         if name not in _STORERS:
-            args = tuple(map(capture.expose, args))
+            args = tuple(copies.expose(arg, visit) for arg in args)
         if name not in _MUTATORS:
-            return method(capture.expose(self.container), *args, **kwargs)
+            return copies.restored(method(copies.expose(self.container, visit), *args, **kwargs))
         self.external.open(self.container)
+        if name in _SEARCHES:
+            copies.expose(self.container, visit)
         if segments.has_runs(self.container):
             self.container[:] = segments.expand(capture, self.container)
         return method(self.container, *args, **kwargs)
@@ -169,7 +180,8 @@ class _Sequence(_Container):
         return self.container
 
     def on_init(self, *args: Any, **kwargs: Any) -> Any:
-        return self.generic("__init__", (*map(self._list, args[:1]), *args[1:]), kwargs)
+        rest = map(self.capture.key, args[1:])
+        return self.generic("__init__", (*map(self._list, args[:1]), *rest), kwargs)
 
     def on_insert(self, at: Any, item: Any) -> Any:
         if not (isinstance(at, int) and at == 0):
@@ -195,6 +207,15 @@ class _Sequence(_Container):
         places.refill(
             self.container, segments.reverse(self.capture, places.contents(self.container))
         )
+
+    def on_sort(self, **options: Any) -> None:
+        self.external.open(self.container)
+        items = self.capture.call(sorted, places.contents(self.container), **options)
+        places.refill(self.container, items)
+
+    def on_extendleft(self, iterable: Any) -> None:
+        for item in self._list(iterable):
+            self.generic("appendleft", (item,), {})
 
     def on_copy(self) -> Any:
         return (
@@ -366,12 +387,57 @@ def as_dict(capture: Capture, source: Any) -> dict[Any, Any]:
     return {capture.key(key): value for key, value in pairs}
 
 
-def expose(capture: Capture, item: Any, visit: Callable[[Any], Any], seen: dict[int, Any]) -> Any:
+class Copies:
+    """What native code was given in place of the real objects, which its result must not keep."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._originals: dict[int, tuple[Any, Any]] = {}  # By the copy's identity.
+        self._contents: list[tuple[Any, Any]] = []  # Of the mutable originals, as they were.
+        self._seen: dict[int, Any] = {}
+
+    def note(self, original: Any, copy: Any) -> Any:
+        if copy is not original:
+            self._originals[id(copy)] = original, copy
+            if isinstance(original, (dict, *places.UNKEYED)):
+                self._contents.append((original, places.contents(original)))
+        return copy
+
+    def expose(self, item: Any, visit: Callable[[Any], Any]) -> Any:
+        return expose(self._capture, item, visit, self._seen, self.note)
+
+    def restored(self, result: Any) -> Any:
+        if id(result) in self._originals:
+            return self._originals[id(result)][0]
+        if not self._originals or id(result) in self._seen:
+            return result
+        if type(result).__module__ == "itertools":
+            return self._lazily(result)
+        if places.base_of(result) is None or self._capture.external.owns(result):
+            return result
+        form, children = take_apart(result)  # type: ignore[misc]
+        real = [self._originals.get(id(child), (child,))[0] for child in children]
+        return result if places.holds(real, children) else assemble(form, real)
+
+    def _lazily(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            if not all(places.holds(*pair) for pair in self._contents):
+                raise Unsupported("a container changes while native code iterates over it")
+            if (item := next(iterator, MISSING)) is MISSING:
+                return
+            yield self.restored(item)
+
+
+def expose(
+    capture: Capture, item: Any, visit: Callable[[Any], Any], seen: dict[int, Any], note: Any = None
+) -> Any:
     """`item` as native code may read it: guarded all through, and with no segments.
 
-    `visit` gets whatever is not a container, and returns it or its replacement.
+    `visit` gets whatever is not a container, and returns it or its replacement. `note` gets each
+    container that is replaced, and its copy.
     """
     if isinstance(item, torch.Size) or places.base_of(item) is None:
+        opaque.guard_for(capture, item, "__index__")
         return visit(item)
     if id(item) in seen:
         return seen[id(item)]
@@ -380,10 +446,12 @@ def expose(capture: Capture, item: Any, visit: Callable[[Any], Any], seen: dict[
     raw = list(places.base_of(item).__iter__(item))
     if isinstance(items, dict):
         items, raw = list(items.values()), list(places.contents(item).values())
-    exposed = [expose(capture, part, visit, seen) for part in segments.expand(capture, items)]
+    exposed = [expose(capture, part, visit, seen, note) for part in segments.expand(capture, items)]
     if len(exposed) != len(raw) or any(a is not b for a, b in zip(exposed, raw, strict=True)):
         form, children = take_apart(item)  # type: ignore[misc]
         if isinstance(form.items, int):
             form = form._replace(items=len(exposed))
         seen[id(item)] = assemble(form, [*exposed, *children[len(raw) :]])
+        if note is not None:
+            note(item, seen[id(item)])
     return seen[id(item)]

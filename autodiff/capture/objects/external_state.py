@@ -21,7 +21,7 @@ from autodiff.capture.objects import places
 from autodiff.capture.objects.grad_places import GRAD, GradPlace
 from autodiff.capture.objects.places import EVERYTHING, MISSING
 from autodiff.capture.objects.structure import Held, is_atom
-from autodiff.capture.objects.tracking import Tracker
+from autodiff.capture.objects.tracking import Tracker, same_keys
 from autodiff.capture.tensors.host import Source, Unsupported
 
 if TYPE_CHECKING:
@@ -203,7 +203,7 @@ class ExternalState(Tracker):
                 if all(type(key) is str for key in original):
                     expected = f"[*{keys}] == {self.guards.constant(list(original))}"
                 else:
-                    expected = f"{self.guards.constant(_same_keys)}({keys}, [{', '.join(names)}])"
+                    expected = f"{self.guards.constant(same_keys)}({keys}, [{', '.join(names)}])"
                 self.guards.require(expected, reason)
             return list(original)
         self.guards.require(f"len({code}) == {len(original)}", f"`{path}` changed its length")
@@ -291,14 +291,6 @@ class ExternalState(Tracker):
 
 def _is_subclass(holder: Any) -> bool:
     return places.is_python_class(type(holder))
-
-
-def _same_keys(keys: Any, expected: list[Any]) -> bool:
-    found = list(keys)
-    return len(found) == len(expected) and all(
-        a is b or (type(a) is type(b) and not isinstance(a, torch.Tensor) and a == b)
-        for a, b in zip(found, expected, strict=True)
-    )
 
 
 def _shown(key: Any) -> str:

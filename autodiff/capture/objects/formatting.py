@@ -23,7 +23,7 @@ def format_value(capture: Capture, value: Any, conversion: int, spec: Any) -> st
     """One field of an f-string."""
     if isinstance(value, Text) and conversion != ord("r") and spec == "":
         return value
-    if _words_an_untaken_error(capture):
+    if words_an_untaken_error(capture):
         return UNSAID
     shown = frozen(capture, value, opaque.Reach(capture))
     return Text.of(((shown, conversion, capture.concrete(spec)),))
@@ -59,7 +59,7 @@ def _has_own_text(cls: type) -> bool:
     return any(isinstance(method, types.FunctionType) for method in methods)
 
 
-def _words_an_untaken_error(capture: Capture) -> bool:
+def words_an_untaken_error(capture: Capture) -> bool:
     """Eager would raise such an error in its own words, so its text must cost no guard."""
     if capture.raiser is None or not capture.external.snapshots:
         return False

@@ -247,6 +247,7 @@ def length(capture: Capture, item: Any) -> Any:
 def get_item(capture: Capture, owner: Any, key: Any) -> Any:
     if isinstance(owner, torch.Tensor):
         return owner[capture.expose(key)]
+    opaque.guard_for(capture, key, "__index__")
     if isinstance(owner, Range) or (isinstance(owner, range) and isinstance(key, Number)):
         return ranges.range_item(capture, owner, key)
     if isinstance(key, Number) and not key.is_backed and is_number_array(owner):
@@ -273,6 +274,7 @@ def _array_item(capture: Capture, array: np.ndarray, index: Any) -> Any:
 @acts_for_user
 def set_item(capture: Capture, owner: Any, key: Any, value: Any) -> None:
     """Setting `MISSING` deletes."""
+    opaque.guard_for(capture, key, "__index__")
     if value is MISSING:
         capture.call_method(owner, "__delitem__", key)
     elif isinstance(owner, torch.Tensor):

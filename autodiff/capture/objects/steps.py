@@ -74,7 +74,7 @@ class Lazy(Sealed):
         self.is_optional = False  # Whether it is over a NumPy array, which nobody expects rolled.
 
     def reachable(self) -> list[Any]:
-        return list(self._ways.values())
+        return [*self._ways.values(), self.started]
 
     def offer(self, **ways: Any) -> Lazy:
         self._ways.update(ways)

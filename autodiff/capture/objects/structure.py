@@ -121,7 +121,8 @@ def take_apart(item: Any) -> tuple[Form, list[Any]] | None:
     attributes = places.instance_dict(item) or {}
     slots = places.contents(item) if base is None else {}
     form = Form(cls, items, tuple(attributes), tuple(slots), extra)
-    return form, [*children, *attributes.values(), *slots.values()]
+    factory = [extra] if callable(extra) and not is_permanent(extra) else []  # It may be a closure.
+    return form, [*children, *attributes.values(), *slots.values(), *factory]
 
 
 def assemble(form: Form, children: Sequence[Any]) -> Any:
@@ -138,13 +139,15 @@ def assemble(form: Form, children: Sequence[Any]) -> Any:
     if cls in _SPECIAL:
         return _SPECIAL[cls][1](form.extra, *children)
     count = keys if isinstance(keys, int) else len(keys)
+    end = count + len(form.attributes) + len(form.slots)
+    children, extra = children[:end], children[end] if len(children) > end else form.extra
     native: Any = next(owner for owner in cls.__mro__ if not _is_python_subclass(owner))
     if issubclass(cls, (tuple, frozenset)):
         item = native.__new__(cls, children[:count])
     else:
         item = native.__new__(cls)
         if native in (deque, defaultdict):
-            native.__init__(item, *([()] if native is deque else []), form.extra)
+            native.__init__(item, *([()] if native is deque else []), extra)
         if not isinstance(keys, int):
             places.refill(item, dict(zip(keys, children, strict=False)))
         elif count:
@@ -163,15 +166,25 @@ def _is_python_subclass(cls: type) -> bool:
 
 
 def _function_parts(function: Any) -> tuple[Any, list[Any]]:
-    extra = function.__code__, _ByIdentity(function.__globals__), function.__name__
-    return extra, [function.__closure__, function.__defaults__, function.__kwdefaults__]
+    labels = tuple(getattr(function, name) for name in _LABELS)
+    extra = function.__code__, _ByIdentity(function.__globals__), labels
+    parts = function.__closure__, function.__defaults__, function.__kwdefaults__
+    return extra, [*parts, vars(function)]
 
 
-def _make_function(extra: Any, closure: Any, defaults: Any, keyword_defaults: Any) -> Any:
-    code, scope, name = extra
-    function = types.FunctionType(code, scope.item, name, defaults, closure)
-    function.__kwdefaults__ = keyword_defaults
+def _make_function(extra: Any, closure: Any, defaults: Any, named: Any, attributes: Any) -> Any:
+    code, scope, labels = extra
+    function = types.FunctionType(code, scope.item, None, defaults, closure)
+    function.__kwdefaults__, function.__dict__ = named, attributes
+    for name, label in zip(_LABELS, labels, strict=True):
+        setattr(function, name, label)
     return function
+
+
+def _make_partial(_: None, function: Any, args: Any, keywords: Any, attributes: Any) -> Any:
+    call = functools.partial(function, *args, **keywords)
+    vars(call).update(attributes)
+    return call
 
 
 def _make_cell(_: None, value: Any) -> types.CellType:
@@ -186,6 +199,7 @@ class _ByIdentity:
         return isinstance(other, _ByIdentity) and other.item is self.item
 
 
+_LABELS = ("__name__", "__qualname__", "__module__", "__doc__")
 _IMMUTABLE = (tuple, frozenset, slice, types.MethodType, Record, np.generic)
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SPECIAL: dict[type, tuple[Any, Any]] = {
@@ -197,8 +211,8 @@ _SPECIAL: dict[type, tuple[Any, Any]] = {
         lambda _, function, owner: types.MethodType(function, owner),
     ),
     functools.partial: (
-        lambda call: (None, [call.func, call.args, call.keywords]),
-        lambda _, function, args, keywords: functools.partial(function, *args, **keywords),
+        lambda call: (None, [call.func, call.args, call.keywords, vars(call)]),
+        _make_partial,
     ),
     weakref.ref: (
         lambda link: (None, [link()]),

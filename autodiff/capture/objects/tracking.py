@@ -92,7 +92,7 @@ class Tracker(Sealed):
             return value
         guards.require(f"type({variable}) is {guards.constant(cls)}", f"`{path}` changed its type")
         if is_atom(value):
-            exact = isinstance(value, np.generic)
+            exact = isinstance(value, (np.generic, range))
             left, right = (f"repr({variable})", repr(value)) if exact else (variable, value)
             guards.require(f"{left} == {guards.constant(right)}", changed)
         elif cls is slice or (isinstance(value, tuple) and not cls.__dictoffset__):
@@ -130,8 +130,10 @@ class Tracker(Sealed):
             if value.dtype.hasobject:
                 raise Unsupported(f"`{path}` is a NumPy array of objects")
             self.arrays.append((value, value.copy()))
-            state = f"({variable}.shape, {variable}.dtype, {variable}.tobytes())"
-            expected = guards.constant((value.shape, value.dtype, value.tobytes()))
+            state = (
+                f"({variable}.shape, {variable}.strides, {variable}.dtype, {variable}.tobytes())"
+            )
+            expected = guards.constant((value.shape, value.strides, value.dtype, value.tobytes()))
             guards.require(f"{state} == {expected}", changed)
         elif isinstance(value, _SHOWN_WHOLE):
             shown = guards.constant(_whole_value(value))
@@ -143,7 +145,8 @@ class Tracker(Sealed):
         elif isinstance(value, (bytearray, memoryview, torch.autograd.function.FunctionCtx)):
             raise Unsupported(f"`{path}` is a {type(value).__name__}")
         elif isinstance(value, frozenset):
-            guards.require(f"{variable} == {guards.constant(value)}", changed)
+            keys = guards.constant(list(frozenset.__iter__(value)))
+            guards.require(f"{guards.constant(same_keys)}({variable}, {keys})", changed)
         elif isinstance(value, deque):
             guards.require(f"{variable}.maxlen == {value.maxlen}", changed)
 
@@ -211,6 +214,18 @@ def _is_fixed(value: Any) -> bool:
     """Whether the value is guarded by its identity alone."""
     is_frameworks = isinstance(value, types.FunctionType) and is_framework(value.__module__)
     return is_frameworks or is_permanent(value)
+
+
+def same_keys(keys: Any, expected: Any) -> bool:
+    """Equal keys may still differ in their types, or come in another order."""
+    found = list(keys)
+    return len(found) == len(expected) and all(map(_same_key, found, expected))
+
+
+def _same_key(key: Any, other: Any) -> bool:
+    if key is other or type(key) is not type(other) or isinstance(key, torch.Tensor):
+        return key is other
+    return same_keys(key, other) if isinstance(key, tuple) else key == other
 
 
 def _whole_value(value: Any) -> str:

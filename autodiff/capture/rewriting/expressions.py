@@ -18,6 +18,7 @@ Shape = tuple[Any, ...] | str | None
 
 _NEEDS_OWN_FRAME = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr)
 _FRAME_READERS = {"locals", "vars", "globals", "dir"}
+_ADAPTERS = {"iter", "zip", "enumerate", "map", "filter", "chain", "islice"}
 
 
 class ExpressionRewriter(ast.NodeTransformer):
@@ -310,11 +311,21 @@ def _is_simple(node: ast.ListComp | ast.GeneratorExp) -> bool:
     targets = [part for clause in node.generators for part in ast.walk(clause.target)]
     if any(isinstance(part, (ast.Attribute, ast.Subscript)) for part in targets):
         return False
-    if isinstance(node.elt, ast.GeneratorExp):  # It reads them later.
+    if _holds_generator(node.elt):  # It reads them later.
         return False
     # The first iterable is evaluated outside the comprehension, so its lambdas see none of them.
     inside = set(ast.walk(node)).difference(ast.walk(node.generators[0].iter))
     return _may_defer(node) and not any(isinstance(part, ast.Lambda) for part in inside)
+
+
+def _holds_generator(node: ast.AST) -> bool:
+    """Whether the value may keep a generator expression that has yet to run."""
+    if isinstance(node, ast.Call):
+        keeps = getattr(node.func, "id", getattr(node.func, "attr", None)) in _ADAPTERS
+    else:
+        keeps = isinstance(node, (ast.Tuple, ast.List, ast.Dict, ast.IfExp))
+    inner = ast.iter_child_nodes(node) if keeps else ()
+    return isinstance(node, ast.GeneratorExp) or any(map(_holds_generator, inner))
 
 
 def _as_list(node: ast.expr) -> ast.expr:

@@ -25,6 +25,8 @@ from autodiff.capture.rewriting.syntax import (
     push_items,
 )
 
+_OUTLINED = (ast.If, ast.For, ast.While)
+
 
 class Rewritten(NamedTuple):
     code: CodeType
@@ -69,7 +71,7 @@ class StatementRewriter(ExpressionRewriter):
         # A `yield` cannot move into another function, and a part cannot cancel an exception.
         self.outlines = (
             not self.yields
-            and any(isinstance(node, (ast.If, ast.For, ast.While)) for node in statements)
+            and any(isinstance(node, (*_OUTLINED, ast.Match)) for node in statements)
             and not any(may_jump(getattr(node, "finalbody", [])) for node in statements)
         )
         self.local_names -= self._comprehension_only(body)
@@ -141,7 +143,9 @@ class StatementRewriter(ExpressionRewriter):
         return done
 
     def _statement(self, node: ast.stmt, end: ast.stmt, jumps: bool) -> list[ast.stmt]:
-        if self.outlines and isinstance(node, (ast.If, ast.For, ast.While)):
+        if isinstance(node, ast.Match):
+            return self._match(node, end, jumps)
+        if self.outlines and isinstance(node, _OUTLINED):
             *definitions, call = self._outline(node, self.site(node, end))
             return [*definitions, self.make(ast.Return if jumps else ast.Expr, call)]
         result = self.visit(node)
@@ -240,16 +244,43 @@ class StatementRewriter(ExpressionRewriter):
 
     visit_TryStar = visit_Try
 
-    def visit_Match(self, node: ast.Match) -> Any:
-        node.subject = self.hook("subject", self.visit(node.subject))
-        for case in node.cases:
-            for pattern in ast.walk(case.pattern):
-                if isinstance(pattern, ast.MatchValue) and hasattr(pattern.value, "attr"):
-                    watched = self.hook("watch", self.visit(_copy(pattern.value)), node.subject)
-                    node.subject = watched
-            case.guard = case.guard and self.condition(case.guard)
-            case.body = self._nonempty(case.body)
-        return node
+    def _match(self, node: ast.Match, end: ast.stmt, jumps: bool) -> list[ast.stmt]:
+        """As a chain of `if`s, each of which takes the statement's position, and so its exits."""
+        subject, chain = f"@subject{node.lineno}", list[Any]()
+        for case in reversed(node.cases):
+            chain = [self.make(ast.If, self._case_test(subject, case), case.body, chain)]
+        store = self.make(ast.Assign, [self.name(subject, ast.Store)], self.visit(node.subject))
+        return [store, *self._statement(chain[0], end, jumps)]
+
+    def _case_test(self, subject: str, case: ast.match_case) -> ast.expr:
+        given = self.name(subject), self._described(case.pattern)
+        fields = (vars(part) for part in ast.walk(case.pattern))
+        names = sorted({name for f in fields if (name := f.get("name") or f.get("rest"))})
+        guards = [case.guard] if case.guard else []
+        if not names:
+            test = _AlreadyRewritten(self.hook("matches", *given))
+            return self.make(ast.BoolOp, ast.And(), [test, *guards])
+        found = self.make(
+            ast.NamedExpr, self.name("@found", ast.Store), self.hook("bindings", *given)
+        )
+        values = (_AlreadyRewritten(self.hook("item", self.name("@found"), n)) for n in names)
+        stores = [
+            self.make(ast.NamedExpr, self.name(name, ast.Store), value)
+            for name, value in zip(names, values, strict=True)
+        ]
+        bound = self.visit(self.make(ast.Tuple, stores, ast.Load()))  # It is always true.
+        test = _AlreadyRewritten(self.make(ast.BoolOp, ast.And(), [found, bound]))
+        return self.make(ast.BoolOp, ast.And(), [test, *guards])
+
+    def _described(self, part: Any) -> ast.expr:
+        """An expression for a pattern as `Match` takes it."""
+        if isinstance(part, ast.expr):
+            return self.thunk(self.visit(part))
+        if isinstance(part, ast.pattern):
+            part = [type(part).__name__, *(value for _, value in ast.iter_fields(part))]
+        if isinstance(part, list):
+            return self.make(ast.Tuple, list(map(self._described, part)), ast.Load())
+        return self.make(ast.Constant, part)
 
     # Simple statements.
 
@@ -289,7 +320,15 @@ class StatementRewriter(ExpressionRewriter):
     def visit_Import(self, node: ast.Import | ast.ImportFrom) -> Any:
         return self.make(ast.With, [ast.withitem(self.hook("importing"))], [node])
 
-    visit_ImportFrom = visit_Import
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> Any:
+        module, statements = "." * node.level + (node.module or ""), [self.visit_Import(node)]
+        for alias in node.names:
+            name = alias.asname or alias.name
+            value = self.hook("imported", module, alias.name, self.name(name))
+            statements.append(
+                self.make(ast.Assign, [self.visit(self.name(name, ast.Store))], value)
+            )
+        return statements
 
     def visit_Global(self, node: ast.Global | ast.Nonlocal) -> Any:
         return self.make(ast.Pass)
@@ -332,10 +371,3 @@ class _AlreadyRewritten(ast.expr):
 
     def __init__(self, expression: ast.expr) -> None:
         self.expression = expression
-
-
-def _copy(node: ast.expr) -> ast.expr:
-    """Of a dotted name."""
-    if isinstance(node, ast.Attribute):
-        return ast.copy_location(ast.Attribute(_copy(node.value), node.attr, ast.Load()), node)
-    return node
