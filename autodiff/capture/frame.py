@@ -199,6 +199,8 @@ class Frame(Sealed):
         return iteration.unpack(self.capture, value, shape)
 
     def mapping(self, source: Any) -> dict[Any, Any]:
+        if not hasattr(cls := self.capture.visible_type(self.capture.concrete(source)), "keys"):
+            raise TypeError(f"'{cls.__name__}' object is not a mapping")
         return containers.as_dict(self.capture, source)
 
     # Conditional expressions.

@@ -96,6 +96,14 @@ class GuardCode:
         return len(self.lines), "something changed while the guards ran"
 
 
+def raises(kind: type[Exception], function: Any, *args: Any) -> bool:
+    try:
+        function(*args)
+    except kind:
+        return True
+    return False
+
+
 def symbol_code(symbol: Symbol) -> str:
     if symbol.definition is not None:
         return f"({size_code(symbol.definition)})"

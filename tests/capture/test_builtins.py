@@ -169,6 +169,8 @@ CASES = [
     lambda xs, n, rate, log: (round(number=rate), pow(base=2, exp=rate)),
     lambda xs, n, rate, log: n.float().item() << 1,
     lambda xs, n, rate, log: n.item() >> -1,
+    lambda xs, n, rate, log: {**[("a", 1)]},
+    lambda xs, n, rate, log: (nan := n.item() * math.nan) in [nan],
     lambda xs, n, rate, log: sum([int(x[0] < 9) * 2**62 for x in xs]),
     lambda xs, n, rate, log: [list(g) for (g,) in [((t for _ in "a"),) for t in range(3)]],
     lambda xs, n, rate, log: [list(g) for g in [enumerate(t for _ in "a") for t in range(3)]],

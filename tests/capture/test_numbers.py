@@ -153,3 +153,19 @@ def test_a_loop_over_numbers_alone_is_left_to_python():
     widths = [3, 5, 4] * 9
     graph = autodiff.trace(lambda x: x.repeat(max(n * 2 for n in widths)), torch.ones(1))
     assert "prim::Loop" not in str(graph)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda rate: 1 / rate, math.log, lambda rate: math.exp(1000 - 999 * rate)]
+)
+def test_an_error_that_is_caught_holds_only_for_the_numbers_that_raise_it(function):
+    def program(x, rate):
+        try:
+            return x * function(rate)
+        except (ArithmeticError, ValueError):
+            return -x
+
+    compiled = autodiff.jit(program, strict=True)
+    for rate in (0.0, 2.0, 0.0, 3.0):
+        assert_same(compiled(torch.ones(2), rate), program(torch.ones(2), rate))
+    assert compiled.compilations == 2

@@ -21,6 +21,7 @@ from autodiff.capture.calling import draws, opaque
 from autodiff.capture.control.snapshots import Snapshot
 from autodiff.capture.control.unions import Either, both_ways
 from autodiff.capture.faults import acts_for_user
+from autodiff.capture.guards import raises
 from autodiff.capture.numbers.proxies import Number
 from autodiff.capture.objects import places
 from autodiff.capture.objects.structure import is_atom, take_apart
@@ -248,18 +249,10 @@ def _ask_each_call(capture: Capture, callee: Any, args: Any, kwargs: dict[str, A
         try:
             answer = callee(*args, **kwargs)
         except LookupError:
-            raises = capture.external.guards.constant(_raises)
-            capture.external.guards.require(f"{raises}(lambda: {code})", "a look-up now succeeds")
+            test = f"{capture.guards.constant(raises)}(LookupError, lambda: {code})"
+            capture.guards.require(test, "a look-up now succeeds")
             raise
     return capture.external.track(answer, code, f"{callee.__name__}(...)")
-
-
-def _raises(question: Any) -> bool:
-    try:
-        question()
-    except LookupError:
-        return True
-    return False
 
 
 def warn(capture: Capture, message: Any, category: Any = None, *_: Any, **__: Any) -> None:

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from autodiff.aten.integers import number_in
-from autodiff.capture.guards import size_code, symbol_code
+from autodiff.capture.faults import acts_for_user
+from autodiff.capture.guards import raises, size_code, symbol_code
 from autodiff.capture.memory.storage import is_in_scope
 from autodiff.capture.numbers import contents, numpy_scalars, overflow, scalar_ops
 from autodiff.capture.numbers.complex_numbers import COMPLEX_OPS, is_complex_arithmetic
@@ -132,10 +133,17 @@ class Numbers:
         self._code.require(f"type({variable} := {code}) is {self._code.constant(kind)}", reason)
         return _FLOATS[kind](self, None, variable, value)
 
+    @acts_for_user
     def compute(self, function: Any, operands: list[Any]) -> Any:
         """Work on backed numbers is done by the guard code, before the graph runs."""
-        result = function(*map(self.present_value, operands))
-        code = f"{self._code.constant(function)}({', '.join(map(self.code_of, operands))})"
+        callee, listed = self._code.constant(function), ", ".join(map(self.code_of, operands))
+        code = f"{callee}({listed})"
+        try:
+            result = function(*map(self.present_value, operands))
+        except Exception as error:  # The function may catch it, and go on another way.
+            test = f"{self._code.constant(raises)}({self._code.constant(type(error))}, "
+            self._code.require(f"{test}{callee}, {listed})", f"{function.__name__} now succeeds")
+            raise
         if code not in self._computed:
             reason = f"the result of {function.__name__} on a varying number changed"
             if type(result) in _FLOATS:

@@ -28,6 +28,8 @@ def is_run_time(item: Any) -> bool:
 
 def is_among(capture: Capture, number: Any, items: Sequence[Any]) -> Any:
     """`number in items`, or NotImplemented."""
+    if any(item is number for item in items):  # Even if it is a NaN.
+        return True
     if not all(is_atom(item) or isinstance(item, (Number, torch.Tensor)) for item in items):
         return NotImplemented
     if len(items) > _MOST_COMPARED and all(map(is_atom, items)):
