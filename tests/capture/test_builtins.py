@@ -34,6 +34,9 @@ class Loud:
 
     __add__ = __radd__
 
+    def __round__(self, ndigits=None):
+        return ndigits
+
     def __len__(self):
         self.log.append("len")
         return 2
@@ -167,6 +170,7 @@ CASES = [
     ),
     lambda xs, n, rate, log: sorted([rate, 1, 0], key=functools.cmp_to_key(operator.sub)),
     lambda xs, n, rate, log: (round(number=rate), pow(base=2, exp=rate)),
+    lambda xs, n, rate, log: round(Loud(log), ndigits=2),
     lambda xs, n, rate, log: n.float().item() << 1,
     lambda xs, n, rate, log: n.item() >> -1,
     lambda xs, n, rate, log: {**[("a", 1)]},

@@ -169,3 +169,4 @@ def test_an_error_that_is_caught_holds_only_for_the_numbers_that_raise_it(functi
     for rate in (0.0, 2.0, 0.0, 3.0):
         assert_same(compiled(torch.ones(2), rate), program(torch.ones(2), rate))
     assert compiled.compilations == 2
+    assert not compiled.explain(torch.ones(2), 0.0).python_lines

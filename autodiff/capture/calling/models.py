@@ -232,7 +232,7 @@ def _conversion(function: Any, method: str) -> Model:
         if args and places.is_python_class(type(args[0])):
             if not isinstance(args[0], (torch.Tensor, Number)):
                 if isinstance(places.class_attribute(type(args[0]), method), types.FunctionType):
-                    return capture.call_method(args[0], method, *args[1:])
+                    return capture.call_method(args[0], method, *args[1:], *kwargs.values())
             opaque.guard_for(capture, args[0], "__index__", "__float__", "__trunc__")
         return capture.apply(function, *map(capture.concrete, args), **kwargs)
 

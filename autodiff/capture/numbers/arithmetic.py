@@ -143,7 +143,8 @@ class Numbers:
         except Exception as error:  # The function may catch it, and go on another way.
             test = f"{self._code.constant(raises)}({self._code.constant(type(error))}, "
             self._code.require(f"{test}{callee}, {listed})", f"{function.__name__} now succeeds")
-            raise
+            with self._tracer.resumed():  # It is eager's own error.
+                raise
         if code not in self._computed:
             reason = f"the result of {function.__name__} on a varying number changed"
             if type(result) in _FLOATS:
