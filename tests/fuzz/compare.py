@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 import autodiff
+from autodiff.capture.faults import CompilerBug
 from tests.fuzz import effects
 from tests.fuzz.by_text import UNSEEN, Refused, through_text
 from tests.fuzz.plans import choose_at_random
@@ -135,7 +136,7 @@ def _compare(observed, expected, tolerance):
                 return name.split()[0], f"{name} is\n{item}\nbut in eager\n{wanted}"
     except Refused:
         pass
-    except Exception as error:
+    except (Exception, CompilerBug) as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         return f"{type(error).__name__} in {place.name}", "".join(traceback.format_exception(error))
     return None

@@ -268,3 +268,9 @@ class Writer:
 
 def indented(lines):
     return [f"    {line}" for line in lines or ["pass"]]
+
+
+def named(template, **names):
+    for hole, name in names.items():
+        template = re.sub(rf"\b{hole}\b", name, template)
+    return template

@@ -3,12 +3,11 @@
 import functools
 import itertools
 import math
-import re
 
 import numpy as np
 
 from tests.fuzz.families import family, provide
-from tests.fuzz.generator import choices, indented
+from tests.fuzz.generator import choices, indented, named
 
 
 def running(h, rows):
@@ -92,12 +91,6 @@ def _pick(writer, table):
     return writer.chance.choice(choices(table))
 
 
-def _named(template, **names):
-    for hole, name in names.items():
-        template = re.sub(rf"\b{hole}\b", name, template)
-    return template
-
-
 def _iterable(writer):
     source = _pick(writer, SOURCES)
     for _ in range(writer.chance.randrange(3)):
@@ -110,7 +103,7 @@ def pipeline(writer, depth):
     for _ in range(3):
         name = writer.fresh()
         line = writer.fill(_pick(writer, CONSUMERS).replace("IT", _iterable(writer)))
-        if writer.add([_named(line, N=name)], [name]):
+        if writer.add([named(line, N=name)], [name]):
             return
 
 
@@ -133,5 +126,5 @@ def walk(writer, depth):
         head.append(f"for t, U in enumerate({chance.choice(['R', 's', _iterable(writer)])}):")
         tail = ["N = N + R[-1].sum()", "log.append(dict(D))"][: chance.randrange(3)]
         text = writer.fill("\n".join([*head, *indented(body), *tail]), t=writer.fresh("t"))
-        if writer.add(_named(text, **names).splitlines(), [names["N"]]):
+        if writer.add(named(text, **names).splitlines(), [names["N"]]):
             return
