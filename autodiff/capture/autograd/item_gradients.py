@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from autodiff.capture.autograd.list_uses import ListValues
+from autodiff.capture.autograd.list_flow import ListValues
 from autodiff.capture.autograd.unused_items import mask_unused_items, masked_for_now
 from autodiff.capture.memory.path_dependent.aliases import Aliased
 from autodiff.capture.memory.storage import Storage
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder
+from autodiff.ir.control import channel_of
 from autodiff.ir.graph import Value
 from autodiff.ir.ordering import operands_first
-from autodiff.passes.gradient_flow import upstream_of
 
 if TYPE_CHECKING:
     from autodiff.capture.tensors.tracer import Tracer
@@ -34,38 +34,42 @@ class ItemGradients:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._origins: dict[Storage, Origin] = {}
-        self._loops: dict[Value, None] = {}  # Their outputs, in order.
-        self._picks: set[Value] = set()
-        self._copies: set[Value] = set()
+        self._lists = ListValues({}, {}, set(), {})
 
     def looped(self, tensors: Iterable[Any], outputs: Sequence[Value], feeds: bool) -> None:
         """The tensors hold what a loop with these outputs listed."""
         self._record(tensors, Origin(frozenset(outputs), feeds))
-        self._loops.update(dict.fromkeys(outputs))
 
     def listed(self, stacks: Sequence[Any], outputs: Sequence[Value], feeds: bool) -> None:
         """As `looped`, for outputs that were reversed, flattened or filtered to make a list."""
         self.looped(stacks, outputs, feeds)
         for value in map(self._tracer.value_of, stacks):
             while value not in outputs and value.node is not None and value.node.inputs:
-                self._copies.add(value)
+                self._lists.copies[value] = None
                 value = value.node.inputs[0]
+            if (channel := channel_of(value)) is not None and channel.is_stack:
+                self._lists.stacks[value] = None
+
+    def stored(self, table: torch.Tensor, depth: int) -> None:
+        """An item has just been put in this table, of lists within `depth` - 1 others."""
+        self._lists.tables[self._tracer.value_of(table)] = depth
 
     def picked(self, parts: Iterable[torch.Tensor]) -> None:
         """These are an item or a slice of a list, and not of a tensor that the user stacked."""
-        self._picks.update(map(self._tracer.value_of, parts))
+        self._lists.picks.update(map(self._tracer.value_of, parts))
 
     def mask_unused(self) -> None:
         """Call it on the finished graph."""
         if self._may_have_unused:
             graph = self._tracer.graph
             # For `trace` the results stand in a list. A custom gradient can be differentiated too.
-            ends = (n for n in graph.walk() if n.op in (ops.list_construct, ops.custom_gradient))
-            listed = [value for node in ends for value in node.operands()]
-            reached = upstream_of([*graph.outputs, *listed])
-            lists = ListValues(self._picks, self._copies, reached, {})
+            listed, custom = (
+                [value for node in graph.walk() if node.op is op for value in node.operands()]
+                for op in (ops.list_construct, ops.custom_gradient)
+            )
+            results = filter(_may_carry_gradient, dict.fromkeys([*graph.outputs, *listed]))
             with Builder(graph.block):
-                mask_unused_items(self._loops, lists)
+                mask_unused_items(self._lists, [[result, *custom] for result in results])
 
     @contextlib.contextmanager
     def masking_unused(self, outputs: Sequence[Value]) -> Iterator[Sequence[Value]]:
@@ -74,18 +78,18 @@ class ItemGradients:
             yield outputs
             return
         reader = builder().insert(ops.list_construct, outputs, [])
-        lists = ListValues(self._picks, self._copies, upstream_of(outputs), {})
-        with masked_for_now(self._loops, lists):
+        with masked_for_now(self._lists, outputs):
             starts = list(reader.inputs)
             reader.erase()
             yield starts
 
     @property
     def _may_have_unused(self) -> bool:
-        return bool(self._loops and (self._picks or self._copies))
+        stacks, tables, picks, copies = self._lists
+        return bool(tables or (stacks and (picks or copies)))
 
     def copied(self, stacks: Sequence[Any], sources: Sequence[torch.Tensor]) -> None:
-        self._copies.update(map(self._tracer.value_of, stacks))
+        self._lists.copies.update(dict.fromkeys(map(self._tracer.value_of, stacks)))
         origins = [origin for source in sources if (origin := self._origin(source))]
         values = frozenset(map(self._tracer.value_of, sources))
         values = values.union(*(origin.values for origin in origins))

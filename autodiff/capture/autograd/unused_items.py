@@ -11,15 +11,24 @@ one there. The marks' values are never read, so the forward pass drops them.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from autodiff.capture.autograd.list_uses import ListValues, is_list_op, needs_marks
+from autodiff.capture.autograd.list_flow import ListFlow, ListValues, depth_added
+from autodiff.capture.autograd.list_uses import ListUses
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, build_block, builder
-from autodiff.ir.control import Loop, channel_of, open_blocks
+from autodiff.ir.control import (
+    Channel,
+    Loop,
+    channel_fed_by,
+    channels,
+    has_channels,
+    open_blocks,
+    thread,
+)
 from autodiff.ir.graph import Block, Node, Value
 from autodiff.ir.ops.gradients import ITEM_MADE, ITEM_ROLES, ITEM_USED, role_of
 from autodiff.ir.ops.registry import NO_GRADIENT
@@ -27,44 +36,34 @@ from autodiff.ir.shorthands import filled
 from autodiff.ir.sizes import Size
 from autodiff.ir.types import BOOL, CPU, TensorType
 from autodiff.passes.batching import on_device
+from autodiff.passes.gradient_flow import upstream_of
 
 
-def mask_unused_items(outputs: Iterable[Value], lists: ListValues) -> dict[Value, Value]:
-    """Among the outputs of loops. Returns each masked stack with what its steps gave before."""
-    marks, unmarked = {}, {}
-    for stack in [value for value in outputs if needs_marks(value, lists)]:
-        assert stack.node is not None
-        end, place = _source_of(stack)
-        unmarked[stack] = end.inputs[place]
-        with Builder(end, stack.node.location):
-            item, mark = _marked(end.inputs[place], int(_is_flattened(stack, lists)), lists)
-        end.set_input(place, item)
-        marks[stack] = Loop(stack.node).add_stack(mark)
-    for block in _unfinished_blocks() if marks else ():
-        _follow(block, marks, lists)
-    return unmarked
+def mask_unused_items(lists: ListValues, backwards: Sequence[Sequence[Value]]) -> None:
+    """Each of `backwards` has the values that some backward pass may start from."""
+    flow = ListFlow(lists, upstream_of(root for roots in backwards for root in roots))
+    unsure = [family for family in flow.families() if flow.is_divided(family)]
+    depths: dict[Value, int] = {}
+    for roots in backwards:
+        if unsure := [family for family in unsure if family[0] not in depths]:
+            for family in filter(ListUses(flow, roots).needs_marks, unsure):
+                depths.update((value, flow.depths[value]) for value in family)
+    marks = _Marks(depths)
+    for block in _unfinished_blocks() if depths else ():
+        marks.follow(block)
 
 
 @contextlib.contextmanager
-def masked_for_now(outputs: Iterable[Value], lists: ListValues) -> Iterator[None]:
+def masked_for_now(lists: ListValues, roots: Sequence[Value]) -> Iterator[None]:
     """For a gradient in the middle of the graph. Later lines may yet use other items."""
     earlier = set(_markers())
-    unmarked = mask_unused_items(outputs, lists)
+    mask_unused_items(lists, [roots])
     try:
         yield
     finally:
         for node in _markers():  # Also the copies that the gradient computes again.
             if node not in earlier:
                 node.replace_with(node.inputs[: len(node.outputs)])
-        for stack, item in unmarked.items():
-            end, place = _source_of(stack)
-            end.set_input(place, item)
-
-
-def _source_of(stack: Value) -> tuple[Node, int]:
-    channel = channel_of(stack)
-    assert channel is not None
-    return channel.uses[0]
 
 
 def _unfinished_blocks() -> list[Block]:
@@ -77,68 +76,89 @@ def _markers() -> list[Node]:
     return [node for node in nodes if role_of(node) in ITEM_ROLES]
 
 
-def _is_flattened(stack: Value, lists: ListValues) -> bool:
-    """Whether each step adds several items."""
-    return any(
-        user.op is ops.reshape or _is_flattened(user.output, lists)
-        for user in stack.users
-        if user.op in (ops.reshape, ops.flip, ops.clone) and is_list_op(user, lists)
-    )
+class _Marks:
+    """Does to the marks what is done to the lists, and has all other readers report to them."""
 
+    def __init__(self, depths: dict[Value, int]) -> None:
+        self._depths = depths
+        self._marks: dict[Value, Value] = {}
 
-def _marked(items: Value, dims: int, lists: ListValues) -> tuple[Value, Value]:
-    """The items with their marks. The first `dims` dimensions count them."""
-    node, channel = items.node, channel_of(items)
-    if dims and node is not None:
-        if channel is not None and channel.is_stack and role_of(channel.sources[0].node) is None:
-            loop = Loop(node)
-            with Builder(loop.body, node.location):
-                step, mark = _marked(channel.sources[0], dims - 1, lists)
-            return loop.add_stack(step), loop.add_stack(mark)
-        if node.op is ops.concat and is_list_op(node, lists):
-            parts, marks = zip(*(_marked(x, dims, lists) for x in node.inputs), strict=True)
-            return ops.concat(*parts, dim=0), ops.concat(*marks, dim=0)
-        if node.op is ops.reshape and is_list_op(node, lists):
-            nested, mark = _marked(node.inputs[0], dims + 1, lists)
-            return ops.reshape(nested, items.sizes), ops.reshape(mark, items.sizes[:dims])
-        if node.op is ops.clone:
-            return _marked(node.inputs[0], dims, lists)
-    item, mark = _made(items)
-    return item, ops.expand(mark, items.sizes[:dims])
-
-
-def _follow(block: Block, marks: dict[Value, Value], lists: ListValues) -> None:
-    """Do to the marks what is done to the lists, and have all other readers report to them."""
-    reporting: dict[Value, Value] = {}
-    for node in (*block.nodes, block.end):
-        if marked := [(at, value) for at, value in enumerate(node.inputs) if value in marks]:
-            with Builder(node):
-                if (moved := _moved(node, marks, lists)) is not None:
-                    marks[node.output] = moved
-                elif NO_GRADIENT not in node.op.traits:
-                    for at, value in marked:
+    def follow(self, block: Block) -> None:
+        reporting: dict[Value, Value] = {}
+        for node in (*block.nodes, block.end):
+            if node.outputs and node.outputs[0] in self._depths and not node.blocks:
+                self._move(node)
+            elif NO_GRADIENT not in node.op.traits:
+                for at, value in enumerate(node.inputs):
+                    if value in self._marks and not self._is_threaded(channel_fed_by(node, at)):
                         if value not in reporting:
-                            reporting[value] = _used(value, marks[value])
+                            with Builder(node):
+                                reporting[value] = _used(value, self._marks[value])
                         node.set_input(at, reporting[value])
+            if node.blocks:
+                self._follow_into(node)
+
+    def _is_threaded(self, channel: Channel | None) -> bool:
+        return channel is not None and not self._depths.keys().isdisjoint(_ends(channel))
+
+    def _follow_into(self, node: Node) -> None:
+        threaded = list(filter(self._is_threaded, channels(node))) if has_channels(node) else []
+        depths = {c.output: max(self._depths.get(end, 0) for end in _ends(c)) for c in threaded}
+        for channel in [each for each in threaded if each.carried is not None]:
+            start = self._entering(*channel.uses[0], depths[channel.output])
+            added = thread(node, start, kind=start.type.with_requires_grad(True))
+            self._marks.update(zip(_ends(channel), _ends(added), strict=True))
         for inner in node.blocks:
-            _follow(inner, marks, lists)
+            self.follow(inner)
+        for output, depth in depths.items():
+            channel = Channel(node, node.outputs.index(output))  # Threading moves the stacks.
+            uses = (use for use in channel.uses if use[0] is not node)
+            marks = [self._entering(*use, depth - channel.is_stack) for use in uses]
+            if channel.is_stack:
+                self._marks[output] = Loop(node).add_stack(marks[0])
+            elif channel.carried is not None:
+                Loop(node).set_updated(node.outputs.index(self._marks[output]), marks[0])
+            else:
+                kind = marks[0].type.with_requires_grad(True)
+                self._marks[output] = thread(node, *marks, kind=kind).output
+
+    def _move(self, node: Node) -> None:
+        op, depth = node.op, self._depths[node.output]
+        if op is ops.concat:
+            marks = [self._entering(node, at, depth) for at in range(len(node.inputs))]
+        else:
+            marks = [self._entering(node, 0, depth - depth_added(node))]
+            marks += [self._entering(node, 1, depth - 1)] if op is ops.select_scatter else []
+        with Builder(node):
+            if op is ops.concat:
+                moved = ops.concat(*marks, **node.attributes)
+            elif op is ops.clone or op is ops.permute:
+                moved = marks[0]
+            elif op is ops.reshape:
+                moved = ops.reshape(marks[0], node.output.sizes[:depth])
+            elif op is ops.gather:
+                moved = ops.gather(marks[0], on_device(node.inputs[1], CPU))
+            else:
+                moved = op(*marks, *node.args[len(marks) :])
+        self._marks[node.output] = moved
+
+    def _entering(self, user: Node, place: int, depth: int) -> Value:
+        """The marks of an input. One that is no list is masked as a whole."""
+        items = user.inputs[place]
+        marks, sizes = self._marks.get(items), items.sizes[:depth]
+        with Builder(user):
+            if marks is None and not items.type.requires_grad:
+                return filled(_mark_type(sizes), 0)
+            if marks is None:
+                items, marks = _made(items)
+                user.set_input(place, items)
+            return ops.expand(
+                ops.reshape(marks, (*marks.sizes, *[1] * (depth - marks.rank))), sizes
+            )
 
 
-def _moved(node: Node, marks: dict[Value, Value], lists: ListValues) -> Value | None:
-    """The marks of the node's result, if it only moves items."""
-    if not is_list_op(node, lists):
-        return None
-    if node.op is ops.concat:
-        parts = (marks.get(x) or filled(_mark_type(x.sizes[:1]), 0) for x in node.inputs)
-        return ops.concat(*parts, dim=0)
-    mark = marks[node.inputs[0]]
-    if node.op is ops.clone or node.op is ops.permute:
-        return mark if mark.rank < 2 or node.op is ops.clone else None
-    if node.op is ops.reshape:
-        return ops.reshape(mark, node.output.sizes[:1])
-    if node.op is ops.gather:
-        return ops.gather(mark, on_device(node.inputs[1], CPU))
-    return node.op(mark, *node.args[1:]) if mark.rank else None
+def _ends(channel: Channel) -> list[Value]:
+    return [channel.output] if channel.carried is None else [channel.output, channel.carried]
 
 
 def _mark_type(sizes: Sequence[Size]) -> TensorType:

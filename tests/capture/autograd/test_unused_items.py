@@ -49,6 +49,37 @@ def where_positive(ys):
     return total
 
 
+def after_ten_rounds(ys):
+    for _ in range(10):
+        ys = [y * 1.1 for y in ys]
+    return ys[-1]
+
+
+def after_rotations(ys):
+    for _ in range(10):
+        ys = ys[1:] + ys[:1]
+    return ys[-1] * 2
+
+
+def of_an_earlier_round(ys):
+    rounds = [ys]
+    for _ in range(10):
+        rounds.append([y * 0.5 for y in rounds[-1]])
+    return rounds[-2][0]
+
+
+def after_stores(ys):
+    first = ys[0]
+    for k in range(10):
+        ys[k * 7 % 5] = first * k
+    return sum(ys)
+
+
+def unless_the_total_is_wanted(ys):
+    total = sum(ys)
+    return total if ys[0].sum() < 0 else ys[-1] * 2
+
+
 USES = {
     "last": lambda ys: ys[-1],
     "two": lambda ys: ys[2] + ys[9],
@@ -71,6 +102,15 @@ USES = {
     "by a test of the index": lambda ys: sum(y for t, y in enumerate(ys) if t % 3),
     "filtered": lambda ys: torch.stack([y for y in ys if y.sum() > 0]),
     "six slices": lambda ys: torch.stack(ys[1:-1][1:-1][::-1][1:-1][1:-1][1:]),
+    "all, for an arm not taken": unless_the_total_is_wanted,
+    "of a list that a branch chooses": lambda ys: sum(
+        ([y * 2 for y in ys] if ys[0].sum() > 0 else [y * 3 for y in ys])[4:]
+    ),
+    "of a list of lists": lambda ys: sum(z[-1] for z in [[y * k for y in ys] for k in range(9)]),
+    "carried by a loop": after_ten_rounds,
+    "rotated by a loop": after_rotations,
+    "of an earlier round": of_an_earlier_round,
+    "overwritten": after_stores,
     "all, in an arm not taken": lambda ys: sum(ys) if ys[0].sum() < 0 else ys[-1] * 2,
 }
 
@@ -138,6 +178,41 @@ def test_other_ways_to_fill_the_list(fill):
     args = arguments()
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(run(*args).sum(), args))
     assert_like_eager(run, args)
+
+
+def beside_the_stack(xs, w):
+    ys = distances(xs, w)
+    return ys[-1] * 2, torch.stack(ys)
+
+
+def beside_a_running_total(xs, w):
+    total, ys = 0 * xs[0], []
+    for x in xs:
+        ys.append((x * x @ w).sqrt())
+        total = total + ys[-1]
+    return ys[-1] * 2, total
+
+
+def in_a_table(xs, w):
+    table = [[xs[0] * 0 for _ in range(20)] for _ in xs]
+    for i, x in enumerate(xs):
+        for j in range(20):
+            table[i][j] = (x * x @ w * (j + 1)).sqrt()
+    return table[-1][-1] * 2, None
+
+
+def among_separate_tensors(xs, w):
+    ys = [(x * x @ w).sqrt() for x in (xs[2], xs[3], xs[4], xs[5], xs[6], xs[7])]
+    return sum(ys[2 + t % 4] * x for t, x in enumerate(xs)), None
+
+
+@pytest.mark.parametrize(
+    "function", [beside_the_stack, beside_a_running_total, in_a_table, among_separate_tensors]
+)
+def test_items_that_the_first_result_does_not_use(function):
+    args, compiled = arguments(), autodiff.jit(function, strict=True)
+    assert all(g.isfinite().all() for g in torch.autograd.grad(function(*args)[0].sum(), args))
+    assert_like_eager(lambda *a: function(*a)[0], args, compiled=lambda *a: compiled(*a)[0])
 
 
 def test_steps_after_the_last_item():
@@ -231,6 +306,29 @@ def second_layer(ys):
 )
 def test_a_list_whose_items_are_all_used_has_no_marks(use):
     assert not marks_in(autodiff.trace(lambda xs, w: use(distances(xs, w)), *arguments()))
+
+
+def alignment_by_rows(costs):
+    above = [costs[0, 0] * j for j in range(costs.size(1) + 1)]
+    for line in costs:
+        row = [line[0] * 2]
+        for j, cost in enumerate(line):
+            row.append(cost + torch.stack([above[j], above[j + 1], row[-1]]).logsumexp(0))
+        above = row
+    return above[-1]
+
+
+def alignment_by_table(costs):
+    table = [[costs[0, 0] * 0] * (costs.size(1) + 1) for _ in range(len(costs) + 1)]
+    for i in range(len(costs)):
+        for j in range(costs.size(1)):
+            table[i + 1][j + 1] = costs[i, j] + torch.logaddexp(table[i][j + 1], table[i + 1][j])
+    return table[-1][-1]
+
+
+@pytest.mark.parametrize("function", [alignment_by_rows, alignment_by_table])
+def test_dynamic_programming_has_no_marks(function):
+    assert not marks_in(autodiff.trace(function, torch.rand(40, 50, 2, requires_grad=True)))
 
 
 def test_second_derivatives_through_the_masks():

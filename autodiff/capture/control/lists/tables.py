@@ -152,6 +152,7 @@ class HeldTable(Held):
         with torch.enable_grad():
             self._values[index] = value
         self._marks[index] = 0
+        capture.item_gradients.stored(whole.values, whole.values.dim() - kind.rank)
 
 
 class _Whole(NamedTuple):
@@ -241,6 +242,7 @@ class _Cells:
         if len({marks.dim() for _, marks in parts}) > 1:
             raise Unsupported("a table holds both rows and other items")
         values, marks = (torch.cat(each, len(lead)) for each in zip(*parts, strict=True))
+        self._capture.item_gradients.copied([values], [part for part, _ in parts])
         return values, marks
 
     def _run(self, item: Any, count: int, lead: tuple[Any, ...]) -> list[Any]:
