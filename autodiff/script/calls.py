@@ -18,7 +18,15 @@ from autodiff.ir.ops.complex import conjugate_transpose, is_complex_item
 from autodiff.ir.ops.registry import CONSTANT
 from autodiff.ir.ops.script import TorchCall
 
-_REDUCTIONS = ("none", "mean", "sum")
+# Python has words where the operators have numbers.
+_WORDS = {
+    "reduction": ("none", "mean", "sum"),
+    "compute_mode": (
+        "use_mm_for_euclid_dist_if_necessary",
+        "use_mm_for_euclid_dist",
+        "donot_use_mm_for_euclid_dist",
+    ),
+}
 
 
 def _index(x: Value, indices: Sequence[Value | None]) -> Any:
@@ -117,8 +125,9 @@ def path_of(call: TorchCall) -> str | None:
 
 def python_arguments(call: TorchCall, inputs: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     args, keywords = call.bind(inputs)
-    if isinstance(keywords.get("reduction"), int):
-        keywords["reduction"] = _REDUCTIONS[keywords["reduction"]]
+    for name, words in _WORDS.items():
+        if isinstance(keywords.get(name), int):
+            keywords[name] = words[keywords[name]]
     return args, keywords
 
 

@@ -5,25 +5,35 @@ ops and differentiated when it runs, and its gradient is the same node, one orde
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from autodiff.ir import ops
 from autodiff.ir.builder import Builder, builder
 from autodiff.ir.cloning import copy_node, look_up
 from autodiff.ir.errors import CompileError
-from autodiff.ir.graph import Graph, Node, Value
+from autodiff.ir.graph import Graph, Node, Value, nested_nodes
 from autodiff.ir.ops.registry import CONSTANT, GENERIC
 from autodiff.ir.ops.script import ScriptOp, is_complex, mutates
-from autodiff.ir.sizes import Expr
+from autodiff.ir.sizes import Expr, Symbol, symbols_of
+from autodiff.ir.symbols import symbols_defined
 from autodiff.ir.types import CPU, NONE, ListType, NamedType, Type, is_complete, is_tensor
 from autodiff.script.shapes import propagate_shapes
 
+LOWERED = (
+    "a graph from `graph_for` or `gradient_for` keeps only its values, not its `detach` or custom "
+    "gradients: for a gradient, use the graph from `trace`"
+)
+_STATISTICS = ("aten::batch_norm", "aten::instance_norm")
 _MAKES_COMPLEX = re.compile("fft_|stft|complex|polar|view_as_complex|linalg_eig(vals)?$")
 
 
 def prepare_untyped(graph: Graph) -> Graph:
     """The graph, changed in place or wrapped, so that the sweep can see through all of it."""
+    if not graph.differentiable:
+        raise CompileError(LOWERED)
     propagate_shapes(graph)
+    _detach_statistics(graph)
     if mutates(graph) or any(map(_defeats_the_sweep, graph.walk())):
         return _wrap_graph(graph)
     for node in graph.nodes:
@@ -72,6 +82,15 @@ def _detach_constant_inputs(graph: Graph) -> None:
             node.set_input(0, value)
 
 
+def _detach_statistics(graph: Graph) -> None:
+    """Text does not tell a buffer from a parameter, and torch refuses these a gradient."""
+    for node in list(graph.walk()):
+        for at in (3, 4) if node.kind in _STATISTICS else ():
+            if is_tensor(kind := node.inputs[at].type):
+                with Builder(node) as here:
+                    node.set_input(at, here.insert(ops.detach, [node.inputs[at]], [kind]).output)
+
+
 def _holds_tensors(kind: Type) -> bool:
     if isinstance(kind, ListType):
         return is_tensor(kind.element) or _holds_tensors(kind.element)
@@ -101,13 +120,15 @@ def _is_typed_core(node: Node) -> bool:
     )
 
 
-def _variables(values: Sequence[Value]) -> list[Value]:
-    """A subgraph holds its own constants, but for sizes: their symbols are bound outside it."""
+def _variables(values: Sequence[Value], inner: Collection[Symbol] = ()) -> list[Value]:
+    """A subgraph holds its own constants, but for sizes whose symbols are bound outside it."""
 
-    def is_symbolic(item: object) -> bool:
-        return any(map(is_symbolic, item)) if isinstance(item, tuple) else isinstance(item, Expr)
+    def is_outer(item: Any) -> bool:
+        parts = item if isinstance(item, tuple) else (item,)
+        symbols = symbols_of(*(part for part in parts if isinstance(part, Expr)))
+        return bool(symbols) and symbols.isdisjoint(inner)
 
-    return [v for v in dict.fromkeys(values) if v.op is not CONSTANT or is_symbolic(v.literal)]
+    return [v for v in dict.fromkeys(values) if v.op is not CONSTANT or is_outer(v.literal)]
 
 
 def _subgraph(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
@@ -121,7 +142,8 @@ def _subgraph(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[
 
 
 def _wrap_node(node: Node) -> None:
-    operands = _variables(node.operands())
+    inner = {symbol for each in nested_nodes([node]) for symbol in symbols_defined(each)}
+    operands = _variables(node.operands(), inner)
     with Builder(node) as here:
         subgraph = _subgraph([node], operands, node.outputs)
         types = [value.type for value in node.outputs]

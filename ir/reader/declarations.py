@@ -54,7 +54,8 @@ def read_type(items: ItemReader, syntax: Syntax, depth: int = 0) -> Type:
     if syntax.data == "list_type":
         return ListType(read_type(items, head, depth + 1))
     if syntax.data == "optional_type":
-        return read_type(items, head, depth + 1)  # Any value may be None.
+        kind = read_type(items, head, depth + 1)  # Any value may be None.
+        return kind if elements_of(kind) is None else NamedType(f"{kind}?")  # Do not unpack it.
     if syntax.data == "field":
         return read_type(items, rest[0], depth)
     if syntax.data in ("tuple_type", "named_tuple_type", "dict_type"):
@@ -74,6 +75,28 @@ def read_type(items: ItemReader, syntax: Syntax, depth: int = 0) -> Type:
     if head.startswith("__torch__"):
         return NamedType(str(head))
     raise error_at(head, f"there is no type called {shorten(head)!r}")
+
+
+def elements_of(kind: Type) -> list[Type] | None:
+    """The types in a tuple, with their tensors left open. None for any other type."""
+    name = str(kind)
+    if not (name.startswith("(") and name.endswith(")")):
+        return None
+    parts, depth = [""], 0
+    for piece in re.split(r"(, |[()])", name[1:-1]):
+        depth += (piece == "(") - (piece == ")")
+        if piece == ", " and not depth:
+            parts.append("")
+        else:
+            parts[-1] += piece
+    return [_open_type(part) for part in parts if part]
+
+
+def _open_type(name: str) -> Type:
+    if name.endswith("[]"):
+        return ListType(_open_type(name[:-2]))
+    stem = name.partition("(")[0]
+    return TENSOR if stem in _DTYPES else _PLAIN_TYPES.get(stem, NamedType(name))
 
 
 def left_open(kind: Type) -> Type:
@@ -109,6 +132,8 @@ def _tensor_type(items: ItemReader, name: Token, details: list[Syntax]) -> Type:
 def read_constant(items: ItemReader, syntax: Syntax, kind: Type | None) -> Any:
     """The value of a `prim::Constant` whose output is declared as `kind`."""
     if isinstance(syntax, Token) and syntax.type in ("TORCH_SCALAR", "TORCH_TENSOR"):
+        if kind is None or isinstance(kind, AnyTensorType):
+            kind = _printed_type(syntax)
         return _tensor(printed_elements(syntax), kind, syntax)
     item = items.read(syntax)
     if isinstance(item, Unstored):
@@ -148,6 +173,14 @@ def _converted(item: Any, kind: Type | None, where: Syntax) -> Any:
     elif isinstance(item, str) and kind in (DEVICE, DTYPE):
         return (device_named if kind == DEVICE else dtype_named)(item, where)
     return item
+
+
+def _printed_type(token: Token) -> Type | None:
+    """Torch's table ends in `[ CPUFloatType{2,3} ]`. Its optimiser declares only `Tensor`."""
+    found = re.search(r"CPU(\w+)Type\{([0-9]{1,18}(,[0-9]{1,18}){0,63})\}", token)
+    if found is None or found[1] not in _DTYPES:
+        return None
+    return TensorType(tuple(map(int, found[2].split(","))), _DTYPES[found[1]])
 
 
 def printed_elements(token: Token) -> tuple[Any, ...]:

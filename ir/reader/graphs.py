@@ -16,7 +16,7 @@ from autodiff.ir.ops.registry import BY_KIND, CONSTANT, NO_DEFAULT, Op
 from autodiff.ir.ops.script import ScriptOp, script_op
 from autodiff.ir.reader.builtins import detached_unless_same
 from autodiff.ir.reader.checks import check_attribute, check_node
-from autodiff.ir.reader.declarations import left_open, read_constant, read_type
+from autodiff.ir.reader.declarations import elements_of, left_open, read_constant, read_type
 from autodiff.ir.reader.dialects import CHECKS, GROUPS, passed_on, present_name
 from autodiff.ir.reader.items import ItemReader
 from autodiff.ir.reader.objects import ON_OBJECTS, Objects, is_object
@@ -24,7 +24,7 @@ from autodiff.ir.reader.old_attributes import old_call
 from autodiff.ir.reader.resolve import NoSuchOpError, pin_order, resolve, unrunnable
 from autodiff.ir.reader.syntax import Syntax, check_nesting, error_at, shorten
 from autodiff.ir.symbols import symbols_defined
-from autodiff.ir.types import TENSOR, ListType, Type, is_tensor
+from autodiff.ir.types import TENSOR, ListType, TensorType, Type, is_tensor
 from autodiff.ir.verify import Verifier
 
 _MOST_UNPACKED = 4096
@@ -86,7 +86,7 @@ class _GraphReader:
         graph = self._graph
         self._block(graph.block, syntax, depth)
         if self._text.constants is None:
-            graph.block.set_results(_without_tuples(graph.outputs, syntax.children[3]))
+            graph.block.set_results(_without_tuples(graph, syntax.children[3], is_main=not depth))
         for node in reversed(graph.nodes):
             is_tuple = node.kind == "prim::TupleConstruct"
             if any(not v.uses and (is_tuple or v in self._traced_numbers) for v in node.outputs):
@@ -313,7 +313,7 @@ class _GraphReader:
         if item is None:
             item = read_constant(self._text.items, syntax, kind)
         value = self._graph.constant(item)
-        if isinstance(item, torch.Tensor) and kind is not None:
+        if isinstance(item, torch.Tensor) and isinstance(kind, TensorType):
             value.type = kind if self._text.constants is None else value.type
             if getattr(syntax, "type", None) == "TORCH_SCALAR":
                 self._traced_numbers.add(value)
@@ -359,16 +359,19 @@ def _by_name(settings: Syntax) -> dict[Any, Any]:
     return found
 
 
-def _without_tuples(results: list[Value], where: Token) -> list[Value]:
+def _without_tuples(graph: Graph, where: Token, is_main: bool) -> list[Value]:
     """TorchScript returns several values as one tuple. Here they are the graph's outputs."""
     flat: list[Value] = []
-    pending = results[::-1]
-    for _ in range(len(results) + _MOST_UNPACKED + 1):
+    pending = graph.outputs[::-1]
+    for _ in range(len(pending) + _MOST_UNPACKED + 1):
         if not pending:
             return flat
         value = pending.pop()
         if value.node and value.node.kind == "prim::TupleConstruct":
             pending += value.node.inputs[::-1]
+        elif is_main and (types := elements_of(value.type)):
+            unpack = Node(resolve("prim::TupleUnpack", [value], types), [value], types)
+            pending += unpack.move_before(graph.block.end).outputs[::-1]
         else:
             flat.append(value)
     raise error_at(where, f"the returned tuples hold more than {_MOST_UNPACKED} values")

@@ -22,7 +22,8 @@ from autodiff.ir.reader.torch_calls import (
 from autodiff.ir.types import FLOAT, NONE, AnyTensorType, ListType, NamedType, Type, is_tensor
 
 # On numbers, TorchScript's result has another type than ours.
-_RETYPING = ("aten::floor", "aten::ceil", "aten::pow")
+_TO_INTEGERS = ("aten::floor", "aten::ceil")
+RETYPING = (*_TO_INTEGERS, "aten::fmod", "aten::pow", "aten::round")
 
 
 class NoSuchOpError(LookupError):
@@ -67,8 +68,10 @@ def _may_differ(op: Op, inputs: Sequence[Value], outputs: Sequence[Type | None])
         return False
     if NamedType("Scalar") in outputs or any(map(is_complex, types)):
         return True
-    if op.kind in _RETYPING and not any(map(is_tensor, types)):
-        return op.kind != "aten::pow" or not {*outputs} <= {None, *types}
+    if op.kind in RETYPING and not any(map(is_tensor, types)):
+        if op.kind in _TO_INTEGERS:
+            return not list(outputs) == types == [FLOAT]
+        return not {*outputs} <= {None, *types}
     if op is ops.scatter_extreme and inputs[4].literal not in ("amax", "amin"):
         return True
     is_open = any(isinstance(kind, AnyTensorType) for kind in (*types, *outputs))

@@ -41,7 +41,7 @@ _UNDOCUMENTED = frozenset(
     "_weight_norm nuclear_norm affine_grid_generator max_unpool3d broadcast_tensors __lshift__ "
     "__rshift__ __ixor__ _unsafe_view _shape_as_tensor _softmax _log_softmax "
     "_softmax_backward_data _log_softmax_backward_data nll_loss2d unsafe_split "
-    "_unique2 unique_dim".split()
+    "_unique2 unique_dim nonzero_numpy".split()
 )
 # Their families, and the derivatives that TorchScript's own backward graphs call.
 _UNDOCUMENTED_KINDS = re.compile(

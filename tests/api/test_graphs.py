@@ -235,3 +235,34 @@ def test_script_that_cannot_be_read_runs_as_it_is(capsys):
     with pytest.warns(UserWarning, match="prim::Print"):
         assert autodiff.jit(noisy)(torch.ones(1)).item() == 2
     assert capsys.readouterr().out == "called\n"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.adaptive_max_pool2d(x, 2),
+        lambda x: F.adaptive_max_pool3d(x, 2),
+        lambda x: torch.cdist(x, x * 2, compute_mode="donot_use_mm_for_euclid_dist"),
+        lambda x: x[torch.where(x > 0)].sum(),
+    ],
+)
+def test_a_traced_operator_that_differs_from_pythons_function(function, interpreted):
+    x = leaf(2, 3, 4, 4)  # A batch of two unpacks as if it were values and indices.
+    compiled = autodiff.jit(torch.jit.trace(function, x), strict=True)
+    assert_like_eager(function, [x], compiled=compiled)
+
+
+def test_core_ops_on_numbers_keep_their_types_in_an_untyped_graph(interpreted):
+    graph = autodiff.parse("""
+        graph(%x : Tensor, %a : float, %n : int):
+          %floor : float = aten::floor(%a)
+          %round : float = aten::round(%n)
+          %rest : float = aten::fmod(%n, %n)
+          %power : int = aten::pow(%n, %n)
+          %y : Tensor = aten::mul(%x, %floor)
+          %z : Tensor = aten::mul(%x, %power)
+          return (%y, %z, %round, %rest)
+    """)
+    x = torch.arange(3)
+    for outputs in autodiff.run(graph, x, 2.5, 3), autodiff.jit(graph, strict=True)(x, 2.5, 3):
+        assert_same(outputs, (x * 2.0, x * 27, 3.0, 0.0))

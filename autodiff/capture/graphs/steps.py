@@ -23,7 +23,7 @@ from autodiff.ir.ops import gradients
 from autodiff.ir.ops.registry import GENERIC, PURE, VIEW, Op, Role
 from autodiff.ir.ops.script import ScriptOp, TorchCall
 from autodiff.ir.reader import builtins
-from autodiff.ir.reader.resolve import script_meaning
+from autodiff.ir.reader.resolve import RETYPING, script_meaning
 from autodiff.ir.reader.torch_calls import CODE_OF_DTYPE
 from autodiff.ir.types import is_tensor
 from autodiff.script.calls import path_of, python_arguments
@@ -40,12 +40,15 @@ def step_for(node: Node) -> tuple[Step, list[Value]]:
     op = op.core or op if isinstance(op, ScriptOp) else op
     if not isinstance(op, ScriptOp) and (op.kind.startswith("aten::") or op is ops.list_construct):
         # Capture knows which of torch's functions alias, and does arithmetic on sizes itself.
-        if not any(is_tensor(value.type) for value in inputs) and op.kind in _SCALED:
+        on_numbers = not any(is_tensor(value.type) for value in inputs)
+        if on_numbers and op.kind in RETYPING:
+            return _core_step(op, node.attributes), inputs
+        if on_numbers and op.kind in _SCALED:
             inputs = inputs[:2] if inputs[2].literal == 1 else inputs
         script = script_meaning(op.kind, inputs, [None] * len(node.outputs))
         op, inputs = (script, inputs) if script else (op, node.inputs)
     if isinstance(op, ScriptOp):
-        return (_torch_step(op.call) if op.call else _followed(op.eager)), inputs
+        return (_torch_step(op.call, len(node.outputs)) if op.call else _followed(op.eager)), inputs
     if op.shape_rule is None and op not in (ops.list_unpack, ops.autograd_zero):
         raise Unsupported(f"{op.kind} is compiled only in a graph whose types all have sizes")
     if op is ops.seed or (PURE in op.traits and op.traits.isdisjoint((VIEW, GENERIC))):
@@ -103,7 +106,7 @@ def _core_step(op: Op, attributes: dict[str, Any]) -> Step:
     return _in_capture(step)
 
 
-def _torch_step(call: TorchCall) -> Step:
+def _torch_step(call: TorchCall, outputs: int) -> Step:
     function = _python_function(call)
 
     def step(capture: Any, *inputs: Any) -> Any:
@@ -111,7 +114,8 @@ def _torch_step(call: TorchCall) -> Step:
             args, keywords = python_arguments(call, inputs)
             try:
                 result = capture.call(function, *args, **keywords)
-                return CODE_OF_DTYPE[result] if type(result) is torch.dtype else result
+                if outputs < 2 or isinstance(result, (tuple, list)):  # It may give only the first.
+                    return CODE_OF_DTYPE[result] if type(result) is torch.dtype else result
             except TypeError:  # Python's function lacks this overload.
                 pass
         args, keywords = call.bind(inputs)
@@ -128,6 +132,8 @@ def _python_function(call: TorchCall) -> Step | None:
         return functools.partial(_upsample, resized[1].replace("_", "-"), bool(resized[2]))
     if call.name in _SPELLED:
         return _SPELLED[call.name]
+    if call.name.startswith("adaptive_max_pool"):
+        return functools.partial(getattr(F, call.name), return_indices=True)
     if not call.name.endswith("_") and (path := path_of(call)):
         root, _, rest = path.partition(".")
         return operator.attrgetter(rest)(_ROOTS[root])
@@ -211,6 +217,7 @@ _SPELLED: dict[str, Step] = {
     "index_put_": _index_put,
     "lift_fresh": lambda x: x,
     "slice": _slice,
+    "nonzero_numpy": lambda x: list(x.nonzero(as_tuple=True)),
     "tensordot": lambda a, b, *dims: torch.tensordot(a, b, dims),
     "to": _to,
 }

@@ -329,3 +329,57 @@ def test_returned_list_is_refused_a_gradient():
     assert len(run(graph, randn(3))[0]) == 3
     with pytest.raises(CompileError, match="output 0"):
         differentiate(graph)
+
+
+def returns_early(x, n: int):
+    for i in range(n):
+        x = x.sin() * 2
+        if i == 1:
+            return x * 3, (x.cos(), i)
+    return x, (x * x, -1)
+
+
+def returns_a_pair_or_none(x, n: int) -> tuple[torch.Tensor, int] | None:
+    return None if n else (x, n)
+
+
+@pytest.mark.parametrize("trips", [1, 3])
+def test_a_tuple_that_a_branch_chooses_is_flattened(trips):
+    graph = read(torch.jit.script(returns_early).graph)
+    assert_like_eager(graph, returns_early, [randn(3), trips])
+    assert run(read(torch.jit.script(returns_a_pair_or_none).graph), randn(3), trips) == (None,)
+
+
+def test_running_statistics_get_no_gradient():
+    def normalised(x, mean, variance):
+        return torch.batch_norm(x, None, None, mean, variance, False, 0.1, 1e-5, False)
+
+    x, *statistics = randn(4, 3).requires_grad_(), randn(3), randn(3).exp()
+    gradient, vjp = differentiate(read(torch.jit.script(normalised).graph)), randn(4, 3)
+    grads = pull_back(gradient, [x.detach(), *statistics], {0: vjp})
+    torch.testing.assert_close(grads[0], torch.autograd.grad(normalised(x, *statistics), x, vjp)[0])
+    assert grads.get(1) is None and grads.get(2) is None
+
+
+def test_a_size_that_is_bound_inside_a_deferred_branch():
+    def tail(x, other, n: int):
+        if n > 0:
+            x = x * x[n:].sum() + other.softmax(0)
+        return x
+
+    text = str(torch.jit.script(tail).graph).replace("Tensor", "Double(4)", 1)
+    assert_like_eager(parse(text), tail, [randn(4), randn(4), 2])
+
+
+def test_what_torchs_optimiser_makes_of_loops_branches_and_constants():
+    def function(x, n: int):
+        for i in range(n):
+            x = x.sin() * torch.ones(3, dtype=torch.float64) + (1 if i > 2 else 2)
+        return x
+
+    scripted = torch.jit.script(function)
+    for _ in range(3):
+        scripted(randn(3), 11)
+    graph = read(torch.jit.last_executed_optimized_graph())
+    for trips in -3, 11:
+        assert_like_eager(graph, function, [randn(3), trips])
