@@ -29,14 +29,26 @@ def map_arguments(
     change: Callable[[Argument], Any], function: Any, args: Args, kwargs: Kwargs
 ) -> tuple[Args, Kwargs]:
     """The arguments, with `change` applied to all that is no container. Those are copied."""
-    parameters = _parameters(function)
+    parameters, taken = _parameters(function), set[str]()
+
+    def rename(argument: Argument) -> Any:
+        name, item = argument
+        return change(Argument(unique_name(name, taken), item))
+
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     names += [f"args.{at}" for at in range(len(names), len(args))]
-    positional = tuple(_map(change, name, arg, ()) for name, arg in zip(names, args, strict=False))
+    positional = tuple(_map(rename, name, arg, ()) for name, arg in zip(names, args, strict=False))
     place = {each.name: at for at, each in enumerate(parameters)}
     keys = sorted(kwargs, key=lambda key: place.get(key, len(place)))
-    named = {key: _map(change, key, kwargs[key], ()) for key in keys}
+    named = {key: _map(rename, key, kwargs[key], ()) for key in keys}
     return positional, {key: named[key] for key in kwargs}
+
+
+def unique_name(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:
@@ -106,7 +118,7 @@ def gradient_in_argument_order(
     gradient: Gradient, inputs: Sequence[Any], arguments: Sequence[Argument]
 ) -> Gradient:
     f, df = gradient.f.copy(), gradient.df.copy()
-    moved = _reorder(f, inputs, arguments)
+    moved, df.differentiable = _reorder(f, inputs, arguments), False
     vjps = len(gradient.df_input_vjps)
     captured = [moved[at] for at in gradient.df_input_captured_inputs]
     span = slice(vjps, vjps + len(captured))
@@ -130,6 +142,7 @@ def _sorted_by(keys: list[int], values: Sequence[Value]) -> list[Value]:
 
 def _reorder(graph: Graph, inputs: Sequence[Any], arguments: Sequence[Argument]) -> list[int]:
     """Returns where each input went."""
+    graph.differentiable = False  # Its kernels were lowered, even where it was not itself.
     before = list(graph.inputs)
     others = dict(zip(before, inputs, strict=True))
     first = []

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 
-from autodiff.api.arguments import Argument, is_input, listed, map_arguments
+from autodiff.api.arguments import Argument, is_input, listed, map_arguments, unique_name
 from autodiff.api.versions import Args, Kwargs, capture_graph
 from autodiff.capture.control.lists import segments
 from autodiff.capture.memory.storage import Storage, stop_gradient
@@ -71,6 +72,7 @@ class _TracedCall:
         self._capture: Any = tracer.host
         self._arguments: dict[Value, Port] = {}
         self._given: dict[str, Any] = {}
+        self._names: dict[Value, str] = {}
         function = self._external(self._function, "self")
         with tracer.working():
             args, kwargs = map_arguments(self._argument, function, self._args, self._kwargs)
@@ -92,8 +94,7 @@ class _TracedCall:
         if not is_input(item):
             return self._external(item, name)
         if isinstance(item, torch.Tensor):
-            if item.is_leaf or id(item) in tracer.inputs.storages:
-                item = _alias(item)
+            item = _alias(item)
             self._external(item, name)
             value = tracer.inputs.view_of(item, Source(tracer.code.constant(item), name)).read()
         else:
@@ -111,7 +112,9 @@ class _TracedCall:
 
     def _leaves(self, name: str, item: Any, within: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         """The tensors and numbers in `item`, depth first."""
-        if isinstance(item, (torch.Tensor, Number)) or type(item) in (bool, int, float):
+        if isinstance(item, (numpy.number, numpy.bool_)):
+            item = item.item()
+        if isinstance(item, (torch.Tensor, Number)) or type(item) in (bool, int, float, complex):
             yield name, item
             return
         parts = None if isinstance(item, torch.nn.Module) else self._capture.take_apart(item)
@@ -158,8 +161,15 @@ class _TracedCall:
 
     def _name_of(self, storage: Storage) -> str:
         assert storage.external is not None
-        port = self._arguments.get(storage.external.parameter)
-        return port.name if port else _dotted(storage.external.source.path)
+        value = storage.external.parameter
+        port = self._arguments.get(value)
+        return port.name if port else self._named(value, storage.external.source.path)
+
+    def _named(self, value: Value, path: str) -> str:
+        """A buffer may have the name of an argument, and a `mutated` output must tell which."""
+        if value not in self._names:
+            self._names[value] = unique_name(_dotted(path), {*self._given, *self._names.values()})
+        return self._names[value]
 
     def _draws(self, graph: Graph) -> dict[Value, Port]:
         """A graph cannot draw from Python's or NumPy's generators, so its caller does."""
@@ -197,7 +207,7 @@ class _TracedCall:
         assert isinstance(number, SymFloat) and number.code is not None
         variable = re.compile(rf"\b{number.code}\b")
         uses = sum(bool(variable.search(line.expression)) for line in self._tracer.code.lines)
-        value.name = name = _dotted(number.path or "number")
+        value.name = name = self._named(value, number.path or "number")
         if uses > 1:  # One reads it. In the others, Python relies on its value.
             with Builder(graph.block.end.next):
                 _fix(value, name, number.present)
@@ -211,13 +221,18 @@ def _fix(value: Value, name: str, number: float) -> None:
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
     """An argument is an input of its own, even if it is given twice, or is a global as well."""
+    if not tensor.is_leaf:
+        with torch.enable_grad():
+            alias = tensor.view_as(tensor)
+        vars(alias).update(vars(tensor))
+        return alias
     alias = tensor.detach().requires_grad_(tensor.requires_grad)
     if type(tensor) is torch.nn.Parameter:
         alias = torch.nn.Parameter(alias, tensor.requires_grad)
     if type(alias) is not type(tensor):
         return tensor
     vars(alias).update(vars(tensor))
-    alias.grad = tensor.grad if tensor.is_leaf else None
+    alias.grad = tensor.grad
     return alias
 
 
@@ -235,4 +250,5 @@ def _merge_inputs(graph: Graph, first: Value, later: Value) -> None:
 def _dotted(path: str) -> str:
     """As `state_dict` would spell it."""
     words = re.findall(r"\w+", path)
-    return ".".join(word for word in words if word not in ("self", *torch_private.MODULE_TABLES))
+    unsaid = ("self", "__self__", *torch_private.MODULE_TABLES)
+    return ".".join(word for word in words if word not in unsaid)
