@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autodiff.api.run import check_arguments, converted, hidden_gradient, run
+from autodiff.api.run import check_arguments, converted, hidden_gradient, run, why_no_gradient
 from autodiff.capture.graphs.replay import bind_sizes, replay
 from autodiff.capture.graphs.source import python_function
 from autodiff.capture.numbers.proxies import Number
@@ -68,16 +68,9 @@ class GraphFunction:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _check_gradients(self, inputs: tuple[Any, ...]) -> None:
-        """A trace keeps no `detach`, custom backward or hook of a tensor that needs no gradient."""
-        if not torch.is_grad_enabled() or not self._graph.fixes_requires_grad:
-            return
-        for at, (value, item) in enumerate(zip(self._graph.inputs, inputs, strict=False)):
-            if isinstance(item, torch.Tensor) and value.uses and not value.type.requires_grad:
-                if item.requires_grad:
-                    raise ValueError(
-                        f"input {at} requires a gradient, but the graph was made for "
-                        f"{value.type}: detach it, or trace with a tensor that requires one"
-                    )
+        for at, item in enumerate(inputs[: len(self._graph.inputs)]):
+            if torch.is_grad_enabled() and (reason := why_no_gradient(self._graph, at, item)):
+                raise ValueError(reason)
 
     def _interpret(self, inputs: tuple[Any, ...]) -> Any:
         outputs = run(self._graph, *inputs)

@@ -7,17 +7,23 @@ from typing import Any
 import torch
 
 from autodiff.backends.interpreter import Environment, Interpreter
+from autodiff.gradients.inline import backpropagate
 from autodiff.inspection.labels import type_label
 from autodiff.ir import ops
+from autodiff.ir.builder import Builder
 from autodiff.ir.errors import RunError, ShapeError
 from autodiff.ir.graph import Graph, Node, Value
 from autodiff.ir.ops.gradients import ITEM_ROLES, role_of
-from autodiff.ir.ops.registry import CONSTANT
+from autodiff.ir.ops.registry import CONSTANT, Op
 from autodiff.ir.ops.rules import same_device
+from autodiff.ir.ops.script import script_op
 from autodiff.ir.sizes import Expr, Symbol, symbols_of
 from autodiff.ir.symbols import bound_by, symbols_defined
+from autodiff.ir.trees import leaves_of
 from autodiff.ir.types import ListType, ScalarType, TensorType, Type, is_tensor, sizes_in, type_of
+from autodiff.script.untyped import LOWERED
 
+_BY_FORMULA = (ops.among_ties, ops.flat_in, ops.floor_divide)
 _NUMBERS: dict[torch.dtype, tuple[type, ...]] = {
     torch.bool: (bool,),
     torch.int64: (int,),
@@ -37,12 +43,84 @@ def run(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
     _check_devices(graph.inputs, inputs)
     _check_sizes(graph.inputs, inputs)
     items = [converted(item, value.type) for value, item in zip(graph.inputs, inputs, strict=True)]
-    outputs = _apart_from_constants(graph, Interpreter(graph)(*items))
-    made = [y for y in outputs if getattr(y, "grad_fn", None) and all(y is not x for x in inputs)]
-    if made and (kind := hidden_gradient(graph)):
-        for output in made:
-            output.register_hook(functools.partial(_refuse_backward, kind))
+    if not (torch.is_grad_enabled() and any(map(_needs_gradient, leaves_of(items)))):
+        return _apart_from_constants(graph, Interpreter(graph)(*items))
+    for at, item in enumerate(items):
+        if reason := why_no_gradient(graph, at, item):
+            items[at] = _refusing_backward(item.view_as(item), reason)
+    outputs = _apart_from_constants(graph, Interpreter(_for_autograd(graph))(*items))
+    if kind := hidden_gradient(graph):
+        reason = f"`run` gives {kind} no gradient: use `jit(graph)` or `differentiate`"
+        for y in filter(_needs_gradient, outputs):
+            if all(y is not x for x in inputs):
+                _refusing_backward(y, reason)
     return outputs
+
+
+def _needs_gradient(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and item.requires_grad
+
+
+def why_no_gradient(graph: Graph, at: int, item: Any) -> str | None:
+    """Why this input's gradient would be wrong: the graph may lack a `detach` or a `backward`."""
+    value = graph.inputs[at]
+    if not (_needs_gradient(item) and value.uses):
+        return None
+    if not graph.differentiable:
+        return f"input {at} requires a gradient, but {LOWERED}"
+    if graph.fixes_requires_grad and is_tensor(value.type) and not value.type.requires_grad:
+        return (
+            f"input {at} requires a gradient, but the graph was made for {value.type}: "
+            "detach it, or trace with a tensor that requires one"
+        )
+    return None
+
+
+def _refusing_backward(tensor: torch.Tensor, reason: str) -> torch.Tensor:
+    def refuse(_: Any) -> None:
+        raise RunError(reason)
+
+    tensor.register_hook(refuse)
+    return tensor
+
+
+def _for_autograd(graph: Graph) -> Graph:
+    """The graph, with our formulas for the ops whose eager function shows torch no gradient."""
+    if not any(_core(node) in _BY_FORMULA for node in graph.walk()):
+        return graph
+    graph = graph.copy()
+    for node in graph.walk():
+        if (op := _core(node)) in _BY_FORMULA:
+            node.op = script_op(op.kind, functools.partial(_by_formula, op), False, pure=False)
+    return graph
+
+
+def _core(node: Node) -> Op:
+    return getattr(node.op, "core", None) or node.op
+
+
+def _by_formula(op: Any, *args: Any) -> Any:
+    return _WithFormula.apply(op, *args) if any(map(_needs_gradient, args)) else op.eager(*args)
+
+
+class _WithFormula(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Any, *args: Any) -> torch.Tensor:
+        ctx.op, ctx.numbers = op, [None if torch.is_tensor(x) else x for x in args]
+        ctx.save_for_backward(*(x if torch.is_tensor(x) else None for x in args))
+        return op.eager(*args).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        args = [n if x is None else x for x, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
+        graph = Graph()
+        vjp, *values = (graph.block.add_parameter(type_of(x)) for x in (grad, *args))
+        wanted = [value for value in values if value.type.requires_grad]
+        with Builder(graph.block) as here:
+            found = backpropagate([ctx.op(*values)], [vjp], wanted)
+            grads = dict(zip(wanted, found, strict=True))
+            graph.block.set_results(here.value(grads.get(value)) for value in values)
+        return None, *Interpreter(_for_autograd(graph))(grad, *args)
 
 
 def _apart_from_constants(graph: Graph, outputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -62,10 +140,6 @@ def hidden_gradient(graph: Graph) -> str | None:
     hidden = (ops.custom_gradient, ops.deferred)
     nodes = (node for node in graph.walk() if role_of(node) not in ITEM_ROLES)
     return next((node.kind for node in nodes if node.op in hidden), None)
-
-
-def _refuse_backward(kind: str, _: Any) -> None:
-    raise RunError(f"`run` gives {kind} no gradient: use `jit(graph)` or `differentiate`")
 
 
 def check_arguments(graph: Graph, inputs: Sequence[Any]) -> None:

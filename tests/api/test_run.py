@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from autodiff import trace
 from autodiff.api.run import run
-from autodiff.ir.errors import ShapeError
+from autodiff.ir.errors import RunError, ShapeError
 from autodiff.ir.parser import parse
+from tests.oracle import assert_like_eager, assert_same, leaf
 
 
 def product(a, b):
@@ -61,3 +63,31 @@ def test_a_size_symbol_takes_its_value_from_an_input():
     assert run(graph, torch.ones(4)) == (4,)
     with pytest.raises(ShapeError, match="gives the size k a value"):
         run(parse(str(graph).replace("value=n", "value=k")), torch.ones(4))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.max() * x,
+        lambda x: x.median() * x.sum(),
+        lambda x: x.min().exp(),
+        lambda x: x.angle(),
+        lambda x: x.div(2, rounding_mode="floor") * x,
+    ],
+)
+def test_autograd_follows_ops_that_exist_for_their_gradient(function):
+    x = torch.tensor([3.0, -1.0, 3.0, -1.0, 2.0], requires_grad=True)
+    graph = trace(function, x)
+    assert_like_eager(function, [x], order=2, compiled=lambda x: run(graph, x)[0])
+
+
+def test_no_gradient_goes_to_an_input_that_was_traced_without_one():
+    def function(x, y):
+        return x * x.detach() * y
+
+    x, y = leaf(3), leaf(3)
+    (result,) = run(trace(function, x.detach(), y), x, y)
+    grads = (torch.autograd.grad(z.sum(), y, retain_graph=True) for z in (result, function(x, y)))
+    assert_same(*grads)
+    with pytest.raises(RunError, match="trace with a tensor that requires one"):
+        result.sum().backward()

@@ -214,3 +214,57 @@ def test_a_float_attribute_is_an_input_after_the_arguments():
     assert_same(autodiff.run(autodiff.parse(str(graph)), B, 0.3, *others), (model(B),))
     with pytest.raises(RuntimeError, match=r"sign = 1\.0 only"):
         autodiff.run(graph, B, 0.3, others[0], -1.0)
+
+
+def test_an_argument_with_a_history_is_apart_from_the_same_global():
+    scale = A.clone().requires_grad_() * 2
+
+    def function(x):
+        return x - 3 * scale
+
+    graph = autodiff.trace(function, scale)
+    assert_same(autodiff.run(graph, B, *graph.signature.captured)[0], function(B))
+
+
+class Accumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(2))
+
+    def forward(self, total, table):
+        self.total.add_(total * table[1] - table["1"])
+
+
+def test_no_two_inputs_have_one_name():
+    model, args = Accumulator(), (A, {1: B, "1": C})
+    graph = autodiff.trace(model.forward, *args)
+    assert [port.name for port in graph.signature.inputs] == [
+        *("total", "table.1", "table.1_", "total_")
+    ]
+    assert graph.signature.outputs == (("mutated", "total_"),)
+    outputs = autodiff.run(graph, A, B, C, *graph.signature.captured)
+    model(*args)
+    assert_same(outputs, (model.total,))
+
+
+def test_every_kind_of_number_is_an_output():
+    def function(x):
+        return np.float64(2.0), 1j, x * 2, np.int64(3)
+
+    assert_same(autodiff.run(autodiff.trace(function, A), A), (2.0, 1j, A * 2, 3))
+
+
+def test_a_lowered_graph_gives_its_values_and_no_gradient():
+    def function(x):
+        return x.detach() * x
+
+    compiled, x = autodiff.jit(function), A.clone().requires_grad_()
+    for graph in compiled.graph_for(x), compiled.gradient_for(x).f:
+        result = autodiff.run(graph, x)[0]
+        assert_same(result, function(x))
+        with pytest.raises(RuntimeError, match="use the graph from `trace`"):
+            result.sum().backward()
+        with pytest.raises(autodiff.CompileError, match="use the graph from `trace`"):
+            autodiff.differentiate(graph)
+        with pytest.raises(ValueError, match="use the graph from `trace`"):
+            autodiff.jit(graph)(x)
