@@ -277,6 +277,12 @@ class SourceLoop:
         def step(_: Any = None) -> Jump | None:
             return branches.then(capture, self._step(), check, self.variables)
 
+        def test_for_effects() -> None:
+            test()
+
+        def counted_step(_: Any) -> Jump | None:
+            return branches.then(capture, self._step(), test_for_effects, self.variables)
+
         def roll() -> BaseException | None:
             return self._either_way(lambda varies: self._roll(step, None, varies), None)
 
@@ -287,7 +293,7 @@ class SourceLoop:
             if self.failure is None:
                 error = roll()
                 if isinstance(error, Counted):
-                    return self._over_steps(Steps(error.trips, lambda i: i), lambda _: self._step())
+                    return self._over_steps(Steps(error.trips, lambda i: i), counted_step)
                 if error is None:
                     return None
                 if not _may_settle(error) or peeled >= _most_peeled(error):

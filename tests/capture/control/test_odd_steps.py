@@ -106,3 +106,30 @@ def test_stop_iteration_from_a_function_ends_the_iterator(adapter, items):
         return h
 
     assert_like_eager(run, (leaf(7), leaf(2)))
+
+
+def counts_in_its_test(xs, h):
+    t = 0
+    while (t := t + 1) < len(xs):
+        h = h + xs[t]
+    return h * t
+
+
+def calls_in_its_test(xs, h):
+    t, seen = 0, []
+
+    def has_more():
+        nonlocal h
+        h = h * 0.9
+        seen.append(h)
+        return t < len(xs)
+
+    while has_more():
+        h, t = h + xs[t], t + 1
+    return torch.stack(seen)
+
+
+@pytest.mark.parametrize("function", [counts_in_its_test, calls_in_its_test])
+def test_the_test_of_a_counted_while_loop_has_its_effects(function):
+    args = leaf(40), leaf(2)
+    assert assert_like_eager(function, args).explain(*args).loops[0].rolled
