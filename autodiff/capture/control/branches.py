@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ from autodiff.capture.control.templates import (
 )
 from autodiff.capture.control.unions import Either
 from autodiff.capture.faults import check_expected
+from autodiff.capture.memory.storage import Storage
 from autodiff.capture.objects import places
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import take_apart
@@ -353,19 +355,22 @@ class _Fork:
 
     def _watch(self, leaves: list[Any], built: list[Any], snapshot: Snapshot) -> None:
         """What an arm hands on unchanged is now a copy, which is right only until it is written."""
-        template, shared = self.template, self.template.shared_slots()
+        template, aliases = self.template, self.capture.aliases
         watch = functools.partial(
-            self.capture.aliases.watch, what="a value chosen by a branch", branch=builder().location
+            aliases.watch, what="a value chosen by a branch", branch=builder().location
         )
-        for at, samples in template.mutable.items():
-            if earlier := [s for s in samples if s is not ANY and snapshot.existed(s)]:
-                watch([built[at], *earlier])
-        for at, (slot, leaf) in enumerate(zip(template.slots, leaves, strict=True)):
-            earlier = [
-                s for s in slot.samples if isinstance(s, torch.Tensor) and snapshot.existed(s)
-            ]
-            if earlier or at in shared:
-                watch([leaf, *earlier], frozen=at in shared)
+        copies = template.note_copies(built) + [x for x in leaves if isinstance(x, torch.Tensor)]
+        takers: dict[int, dict[int, Any]] = {}  # Of what each arm made.
+        for copy in copies:
+            origins = aliases.origins(copy, snapshot.existed)[1:]
+            if older := list(filter(snapshot.existed, origins)):
+                watch([copy, *older], frozen=not all(isinstance(x, Storage) for x in older))
+            for origin in itertools.filterfalse(snapshot.existed, origins):
+                takers.setdefault(id(origin), {})[id(copy)] = copy
+        for group in {tuple(group): group for group in takers.values() if len(group) > 1}.values():
+            watch(group.values(), frozen=False)
+        watch(leaves[at] for at in template.shared_slots())
+        watch(segments.copied_stacks(built, leaves))
 
 
 def _may_be_caught(error: BaseException) -> bool:

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from autodiff.capture.control.snapshots import Change
 from autodiff.capture.control.templates import ANY, Mismatch
 from autodiff.capture.memory.path_dependent.aliases import Aliased
@@ -71,6 +73,23 @@ class Replaced:
             self._body.external.stale[id(change.holder)] = change.holder
             places.put(change.holder, change.key, Sealed())  # So that no copy of it is of use.
         return bool(self._changes)
+
+    def inherit(self, copy: Any, first: Any, what: str) -> None:
+        """The steps may leave `first` in place. If its copy is changed, it must go out of use."""
+        body, aliases = self._body, self._body.capture.aliases
+        retry = what, body.variables.site
+        has_items = places.base_of(first) or places.slots_of(type(first))
+        fields = None if has_items else places.instance_dict(first)
+        fields = first if type(first) in (dict, list) else fields
+        if retry not in body.capture.unrolled or not fields or body.external.owns(first):
+            aliases.watch([copy, first], what, branch=retry)
+            return
+        trap = torch.zeros((), device="cpu")  # It also stops a copy of `first`, or its return.
+        aliases.forbid(aliases.memory_of(trap), what, None)
+        body.external.stale[id(fields)] = fields
+        for key in range(len(fields)) if type(fields) is list else list(fields):
+            places.put(fields, key, trap)
+        aliases.watch([first], what)
 
 
 def _holders(item: Any) -> tuple[Any, Any]:

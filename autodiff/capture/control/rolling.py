@@ -10,6 +10,7 @@ from autodiff.capture.control.branches import placeholder
 from autodiff.capture.control.carrying import is_invariant, like, size_of
 from autodiff.capture.control.jumps import Jump
 from autodiff.capture.control.lists.growth import Growth
+from autodiff.capture.control.lists.segments import copied_stacks
 from autodiff.capture.control.templates import ANY, Slot
 from autodiff.capture.control.trials import CODE, TRIPS, VALUE, Trials
 from autodiff.capture.objects.places import MISSING
@@ -103,6 +104,8 @@ class _Aftermath:
         shares = self._carried() | body.replaced.after_loop()
         self._lists()
         self._counters_and_concatenations()
+        for storage in body.sharing.outdated:
+            self.capture.aliases.forbid(storage, "what a loop starts with", body.variables.site)
         numbers = any(not isinstance(slot.type, TensorType) for slot in body.template.slots)
         return numbers or shares or bool(body.rows) or body.varies
 
@@ -111,6 +114,8 @@ class _Aftermath:
         body, template, finals = self.body, self.body.template, self.loop.finals
         for storage, value in zip(body.storages, finals[len(template.slots) :], strict=False):
             self.tracer.set_stored(storage, value)
+        for storage in body.sharing.outdated:  # What shares it must see that it is written.
+            self.tracer.set_stored(storage, ops.clone(storage.read()))
         leaves = list(map(self._final, template.slots, finals))
         if body.resized_slots:
             self._cut_to_size(leaves)
@@ -120,12 +125,15 @@ class _Aftermath:
                     slot, leaf, None if at in body.resized_slots else body.stand_ins[at]
                 )
         built = template.build_all(leaves)
+        template.note_copies(built, skipped=self.always_steps)
         shared = [leaves[at] for at in body.sharing.slots]
         shared += [built[at] for at in body.sharing.objects]
         general = [entry for entry in body.carried.values() if entry.is_general]
         shared += [built[at] for e, at in zip(general, template.roots, strict=True) if e.is_run]
         watch, what = self.capture.aliases.watch, "a value that a loop hands on"
-        watch([*shared, *body.sharing.sources], what)
+        watch([*shared, *body.sharing.sources, *copied_stacks(built, leaves)], what)
+        for at, first in body.sharing.inherited.items():
+            body.replaced.inherit(built[at], first, what)
         for slots, older in body.sharing.possible:
             group = [*(leaves[at] for at in slots), *older]
             watch(group, what, frozen=False, branch=self.loop.node.location)
@@ -134,7 +142,7 @@ class _Aftermath:
             self.external.write(entry.holder, entry.key, built[root])
         for holder in body.dead.values():
             self.external.write(holder, None, MISSING)
-        return bool(shared or body.sharing.sources)
+        return bool(shared or body.sharing.sources or body.sharing.inherited)
 
     def _cut_to_size(self, leaves: list[Any]) -> None:
         """Replace each buffer by the tensor that it holds."""
@@ -181,6 +189,8 @@ class _Aftermath:
             self.tracer.record_choice(
                 node, final, [initial, slot.last], stand_in, self.always_steps
             )
+        else:
+            self.capture.aliases.note_copy(final, [x for x in (initial, slot.last) if x is not ANY])
         if initial is not ANY and not self.always_steps:
             what = "a value that a loop of no steps hands on"
             self.capture.aliases.watch([final, initial], what, frozen=False, branch=node.location)

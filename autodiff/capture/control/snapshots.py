@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from autodiff.capture.control.templates import Mismatch, TooEarly
+from autodiff.capture.memory.path_dependent.aliases import UNKNOWN_ORIGIN
+from autodiff.capture.memory.storage import Storage
 from autodiff.capture.numbers.proxies import Number
 from autodiff.capture.objects import places
 from autodiff.capture.objects.places import MISSING
@@ -172,9 +174,9 @@ class Snapshot:
         return self.capture.tracer.written_since(self.mark)
 
     def existed(self, item: Any) -> bool:
-        if isinstance(item, torch.Tensor):
-            return self.capture.tracer.storage_of(item).serial < self.mark.serial
-        return id(item) in self.objects or self.external.owns(item)
+        if isinstance(item := self.capture.aliases.memory_of(item), Storage):
+            return item.serial < self.mark.serial
+        return id(item) in self.objects or self.external.owns(item) or item is UNKNOWN_ORIGIN
 
 
 def _compare_sequence(holder: Any, before: list[Any], path: str, found: Changes) -> None:

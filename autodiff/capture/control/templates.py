@@ -150,6 +150,19 @@ class Template(Sealed):
             raise Aliased("a row of a long list is read under two names")
         return build_nodes(self.nodes, leaves, cuts=cuts)
 
+    @property
+    def objects(self) -> list[Any]:
+        """The mutable objects among the samples, which `build_all` would copy."""
+        return [x for samples in self.mutable.values() for x in samples if x is not ANY]
+
+    def note_copies(self, built: Sequence[Any], skipped: int = 0) -> list[Any]:
+        """The mutable objects among those built, each of which is in eager one of its samples."""
+        for at, samples in self.mutable.items():
+            self._capture.aliases.note_copy(
+                built[at], [x for x in samples[skipped:] if x is not ANY]
+            )
+        return [built[at] for at in self.mutable]
+
     def shared_slots(self) -> set[int]:
         """The slots whose tensor, in some sample, shares memory with that of another slot."""
         owners: dict[tuple[int, Any], set[int]] = {}

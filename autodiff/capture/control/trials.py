@@ -216,7 +216,9 @@ class Trials:
         self.replaced.learn()
         modes = capture.modes()
         with Snapshot(capture, self._roots()) as self.inside:
+            start = capture.aliases.position()
             ending = self.step(self.index)
+            self.used = capture.aliases.used_since(start)
             if capture.modes() != modes:
                 raise Unsupported("a step changes the grad or autocast mode")
             if not jumps.may_go_on(ending):
@@ -241,7 +243,7 @@ class Trials:
             key: AddedItems(capture, addition.path, addition.items, self.local)
             for key, addition in changes.additions.items()
         }
-        self.sharing = find_sharing(self)
+        self.sharing = find_sharing(self, changes)
         self.replaced.check()
         capture.aliases.check(watched, self.inside.mark)
         self._close(ending)

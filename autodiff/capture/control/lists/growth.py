@@ -206,6 +206,7 @@ class AddedItems:
                 positions = stacks.pop().nonzero()[:, 0]
                 stacks = [segments.pick_rows(self.capture, stack, positions) for stack in stacks]
         self.capture.aliases.watch(stacks, "an item of a list that a loop fills")
+        segments.note_stacks(self.capture, stacks, [[leaf] for leaf in self.leaves], self.template)
         return (
             segments.make_segment(self.template, stacks) if self.template else Segment(None, stacks)
         )

@@ -52,6 +52,8 @@ class Segment(Run):
         built = self.template.build_all(leaves)
         copies = [built[at] for at in self.template.mutable if is_copy]
         capture.aliases.watch(copies, "an item of a long list")
+        for copy in copies:
+            capture.aliases.note_copy(copy, self.stacks[:1])
         return built[self.template.roots[0]]
 
     def total(self, capture: Capture, dtype: torch.dtype) -> torch.Tensor:
@@ -71,6 +73,7 @@ class Segment(Run):
         with torch.enable_grad():
             stacks = [stack.flip(self.dim) for stack in self.stacks]
         capture.aliases.watch([*stacks, *self.stacks], "an item of a reversed list")
+        note_stacks(capture, stacks, [[stack] for stack in self.stacks], None)
         capture.item_gradients.copied(stacks, self.stacks)
         return Segment(self.template, stacks, self.dim)
 
@@ -144,6 +147,26 @@ def has_runs(items: Any) -> bool:
     return type(items) in (list, tuple) and any(isinstance(item, RUNS) for item in items)
 
 
+def stacks_among(items: Sequence[Any]) -> list[Any]:
+    return [stack for item in items if isinstance(item, Segment) for stack in item.stacks]
+
+
+def copied_stacks(built: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+    """The `leaves` that a loop or a branch hands on as stacks of copies, and not as tensors."""
+    runs = [item for item in built if isinstance(item, Segment) and not item.is_unbound]
+    stacks = set(map(id, stacks_among(runs)))
+    return [leaf for leaf in leaves if id(leaf) in stacks]
+
+
+def note_stacks(
+    capture: Capture, stacks: Sequence[Any], rows: Sequence[Sequence[Any]], form: Template | None
+) -> None:
+    """Each stack copies its `rows`. The first also stands for the objects that hold them."""
+    for stack, originals in zip(stacks, rows, strict=False):
+        capture.aliases.note_copy(stack, [x for x in originals if isinstance(x, torch.Tensor)])
+    capture.aliases.note_copy(stacks[0], form.objects if form else ())
+
+
 def is_unfinished(items: Sequence[Any]) -> bool:
     return any(isinstance(item, (Maybe, Pending, Held)) for item in items)
 
@@ -204,7 +227,11 @@ def from_maybe(capture: Capture, maybe: Maybe) -> Segment:
     with torch.enable_grad():
         rows = [row_of(capture, slot.last).unsqueeze(0) for slot in template.slots]
         stacks = [pick_rows(capture, row, positions) for row in rows] or [positions]
-    capture.aliases.watch(stacks, "an item that a branch appends")
+    what, location = "an item that a branch appends", capture.location()
+    capture.aliases.watch([*stacks, *template.objects], what, branch=location)
+    note_stacks(capture, stacks, [slot.samples for slot in template.slots], template)
+    for stack, slot in zip(stacks, template.slots, strict=False):
+        capture.aliases.watch([stack, slot.last], what, frozen=False, branch=location)
     return make_segment(template, stacks)
 
 

@@ -13,7 +13,9 @@ from autodiff.capture.control.lists.segments import (
     has_runs,
     is_unfinished,
     make_segment,
+    note_stacks,
     row_of,
+    stacks_among,
 )
 from autodiff.capture.control.templates import Mismatch, Ragged, Template
 from autodiff.capture.control.unions import Either
@@ -58,8 +60,10 @@ def joined(
             parts = [_rows(capture, *pair) for pair in pairs]
             stacks.append(torch.cat([padded(capture, part, slot.type) for part in parts]))
     originals = [s for slot in template.slots for s in slot.samples if isinstance(s, torch.Tensor)]
-    capture.aliases.watch([*stacks, *originals], "an item of a list that is indexed at run time")
-    runs = [stack for item in items if isinstance(item, Segment) for stack in item.stacks]
+    what, runs = "an item of a list that is indexed at run time", stacks_among(items)
+    capture.aliases.watch([*stacks, *originals, *template.objects], what)
+    capture.aliases.watch([*stacks, *runs], what, frozen=False)
+    note_stacks(capture, stacks, [[*slot.samples, *runs] for slot in template.slots], template)
     capture.item_gradients.copied(stacks, [*runs, *originals])
     return make_segment(template, stacks)
 
@@ -92,7 +96,9 @@ def padded(capture: Capture, leaf: Any, kind: Any) -> Any:
     if capture.tracer.graph.facts.proves_equal(sizes, room):
         return leaf
     capture.aliases.watch([leaf], "an item of a list whose items differ in size")
-    return capture.tracer.wrap(padded_to(capture.tracer.value_of(leaf), room))
+    copy = capture.tracer.wrap(padded_to(capture.tracer.value_of(leaf), room))
+    capture.aliases.note_copy(copy, [leaf])
+    return copy
 
 
 def _ragged_tensors(item: Any) -> Ragged | None:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from autodiff.capture.memory.path_dependent.choices import choice_of
 from autodiff.capture.memory.storage import Mark, Storage
 from autodiff.capture.objects import places
 from autodiff.capture.tensors.host import Unsupported
-from autodiff.ir.errors import Location
 
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
+
+UNKNOWN_ORIGIN: Any = object()
+"""What a copy is of, when that may be any number of things that have other names."""
 
 
 class Aliased(Unsupported):
@@ -28,7 +31,7 @@ class Group(NamedTuple):
     what: str
     storages: dict[Storage, Any]
     holders: list[tuple[Any, Any]]
-    branch: Location | None
+    branch: Hashable
     is_frozen: bool  # Else one storage may be written, provided that the others are done with.
 
     def written(self) -> set[Storage]:
@@ -46,24 +49,56 @@ class AliasWatch:
         self._groups: list[Group] = []
         self._groups_of: dict[Storage, list[Group]] = {}
         self._uses: list[Storage] = []
+        self._originals: dict[int, tuple[Any, list[Any]]] = {}  # By the identity of each copy.
+        self._outdated: dict[Storage, Group] = {}
+
+    def memory_of(self, item: Any) -> Any:
+        """What a write to a tensor or an object changes."""
+        return self._capture.tracer.storage_of(item) if isinstance(item, torch.Tensor) else item
+
+    def note_copy(self, copy: Any, originals: Iterable[Any]) -> None:
+        """In eager, `copy` or its rows would be some of these very tensors and objects."""
+        copy = self.memory_of(copy)
+        found = self._originals.setdefault(id(copy), (copy, []))[1]
+        found += map(self.memory_of, originals)
+
+    def origins(self, item: Any, is_older: Callable[[Any], bool]) -> list[Any]:
+        """Its memory, then all that it may be, back to what is older than an arm or a step."""
+        found = [self.memory_of(item)]
+        seen = set(map(id, found))
+        for each in found:
+            if is_older(each):
+                continue
+            options = self._originals.get(id(each), (each, []))[1]
+            if isinstance(each, Storage) and (choice := choice_of(each)) is not None:
+                options = [*options, *(view.storage.root for view in choice.options_of(each))]
+            found += {id(x): x for x in options if id(x) not in seen}.values()
+            seen.update(map(id, options))
+        return found
+
+    def linked(self, storage: Storage) -> list[Storage]:
+        """Itself, and those that it may be one with."""
+        groups = self._groups_of.get(storage, ())
+        return [storage, *(other for group in groups for other in group.storages)]
+
+    def forbid(self, storage: Storage, what: str, branch: Hashable) -> None:
+        """It lacks a write that went to a copy, so it must not be used again."""
+        self._outdated[storage] = Group(what, {}, [], branch, True)
+
+    def used_since(self, start: tuple[int, int]) -> set[Storage]:
+        return set(self._uses[start[1] :])
 
     def position(self) -> tuple[int, int]:
         return len(self._groups), len(self._uses)
 
     def watch(
-        self, items: Iterable[Any], what: str, frozen: bool = True, branch: Location | None = None
+        self, items: Iterable[Any], what: str, frozen: bool = True, branch: Hashable = None
     ) -> None:
         group = Group(what, {}, [], branch, frozen)
-        for item in items:
-            if isinstance(item, (torch.Tensor, Storage)):
-                storage = (
-                    item if isinstance(item, Storage) else self._capture.tracer.storage_of(item)
-                )
-                storage.usage.is_handed_on = True
-                linked = (
-                    other for old in self._groups_of.get(storage, ()) for other in old.storages
-                )
-                group.storages.update({member: member.value for member in (storage, *linked)})
+        for item in map(self.memory_of, items):
+            if isinstance(item, Storage):
+                item.usage.is_handed_on = True
+                group.storages.update({member: member.value for member in self.linked(item)})
             elif places.is_holder(item):
                 has_items = places.base_of(item) or places.slots_of(type(item))
                 for holder in (places.instance_dict(item), item if has_items else None):
@@ -75,14 +110,17 @@ class AliasWatch:
 
     def note_use(self, storage: Storage) -> None:
         storage.usage.note_use()
-        for group in self._groups_of.get(storage, ()):
+        if self._capture.external.snapshots:
             self._uses.append(storage)
+        if storage in self._outdated:
+            raise self._outdated[storage].error()
+        for group in self._groups_of.get(storage, ()):
             if group.written() - {storage}:
                 raise group.error()
 
     def check(self, start: tuple[int, int] = (0, 0), since: Mark | None = None) -> None:
         """At the end of the capture, or of the arm or step that began at `start` and `since`."""
-        used = set(self._uses[start[1] :]) if since else set()
+        used = self.used_since(start) & self._groups_of.keys() if since else set()
         for at, group in enumerate(self._groups):
             if at < start[0] and (group.is_frozen or not used):
                 continue
@@ -92,8 +130,12 @@ class AliasWatch:
             for storage in group.storages if written else ():
                 is_older = since is not None and storage.serial < since.serial
                 lives_on = storage in used if at < start[0] else storage.is_external or is_older
-                if lives_on and written - {storage}:
+                if written - {storage} and (lives_on or self._is_frozen(storage, at)):
                     raise group.error()
+
+    def _is_frozen(self, storage: Storage, before: int) -> bool:
+        """Then it has other names, which are not watched for use."""
+        return any(g.is_frozen and storage in g.storages for g in self._groups[:before])
 
     def forget(self, start: tuple[int, int]) -> None:
         while len(self._groups) > start[0]:
