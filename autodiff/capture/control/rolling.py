@@ -142,7 +142,9 @@ class _Aftermath:
             self.external.write(entry.holder, entry.key, built[root])
         for holder in body.dead.values():
             self.external.write(holder, None, MISSING)
-        return bool(shared or body.sharing.sources or body.sharing.inherited)
+        # A write that shows these first makes the loop take a step. After that it is unrolled.
+        may_show = body.sharing.possible and self.loop.node.location in self.capture.unrolled
+        return bool(shared or body.sharing.sources or body.sharing.inherited or may_show)
 
     def _cut_to_size(self, leaves: list[Any]) -> None:
         """Replace each buffer by the tensor that it holds."""

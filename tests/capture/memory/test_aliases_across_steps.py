@@ -221,6 +221,25 @@ def first_object_changed_after_the_loop(rows):
     return first
 
 
+def read_from_a_table_and_written(rows):
+    table, state = [None] * 40, rows[0] * 2
+    for t in range(len(rows)):
+        state.add_(1)
+        table[t * 7 % 40] = rows[t] * 2
+        state = table[t * 7 % 40] if t % 5 == 4 else state * 2
+    return table[28]
+
+
+def picked_by_steps_and_written_after_the_loop(rows):
+    ring, total = [rows[0] * 2, rows[1] * 2], rows[2]
+    picked = rows[3] * 2
+    for t in range(len(rows)):
+        picked = ring[t % 2]
+        total = total + picked
+    ring[0].add_(1)
+    return picked + total
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "program",
@@ -242,6 +261,8 @@ def first_object_changed_after_the_loop(rows):
         one_object_under_two_names,
         object_remembered_and_changed,
         object_listed_and_changed,
+        read_from_a_table_and_written,
+        picked_by_steps_and_written_after_the_loop,
         first_object_changed_after_the_loop,
         object_listed_and_changed_after_the_loop,
     ],
@@ -287,3 +308,14 @@ def test_an_object_with_one_name_is_changed_after_the_loop_which_stays_rolled():
 
     rows = torch.randn(40, 3)
     assert [loop.rolled for loop in assert_like_eager(run, [rows]).explain(rows).loops] == [True]
+
+
+@pytest.mark.parametrize("position", [0, 1, 2, -1])
+def test_an_item_that_data_picks_is_written_in_its_list(position):
+    def run(rows, index):
+        items = [rows[0] * 2, rows[1] * 2, rows[2] * 2]
+        picked = items[int(index)]
+        picked.add_(1)
+        return torch.stack(items)
+
+    assert_like_eager(run, [torch.randn(3, 2), torch.tensor(position)])

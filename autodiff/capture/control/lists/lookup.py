@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from autodiff.capture.session import Capture
 
 _NO_FIXED_DISTANCE = "a step reads a growing list at no fixed distance from its end"
+_WRITTEN = "an item that data picks from a list is changed in place"
 _NOT_STORED = "a step reads a place in a list where no step has stored yet"
 
 
@@ -63,7 +64,10 @@ def _item_among(capture: Capture, items: Sequence[Any], index: Any) -> Any:
     if items and isinstance(items[0], Segment) and (index >= 0) is True:
         if (index < items[0].count(capture)) is True:  # Then nothing need be joined.
             return items[0].item(capture, index)
-    if (whole := joined(capture, items)) is not None:
+    retry = None if capture.rolling or has_runs(items) else (_WRITTEN, capture.location())
+    if retry in capture.unrolled:
+        return _guessed_item(capture, items, index)
+    if (whole := joined(capture, items, retry=retry)) is not None:
         return whole.item(capture, index)
     # A list that an index runs off is growing, whereas layers of unlike sizes are better unrolled.
     if capture.rolling and not is_invariant(index) and (index < length(capture, items)) is not True:
@@ -74,6 +78,18 @@ def _item_among(capture: Capture, items: Sequence[Any], index: Any) -> Any:
     if not is_invariant(index) and (has_gaps or any(type(item) is list for item in items)):
         tables.ask_for_table(capture, items)
     return expand(capture, items)[index]
+
+
+def _guessed_item(capture: Capture, items: Sequence[Any], index: Any) -> Any:
+    """The item itself. Each position that calls pick gets code of its own."""
+    low, high = 0, len(items)
+    if capture.fails(index >= -high) or capture.fails(index < high):
+        raise IndexError("list index out of range")
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_before = capture.guess(capture.truth(index % len(items) < middle), True, _WRITTEN)
+        low, high = (low, middle) if is_before else (middle, high)
+    return items[low]
 
 
 def _is_gap(item: Any) -> bool:

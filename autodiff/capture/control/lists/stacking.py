@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,8 +33,12 @@ def joined(
     items: Sequence[Any],
     pads_for: Container[Symbol] | None = None,
     leaves_step: bool = False,
+    retry: Hashable = None,
 ) -> Segment | None:
-    """All the items as one segment, if they are alike. With `pads_for`, their sizes may differ."""
+    """All the items as one segment, if they are alike. With `pads_for`, their sizes may differ.
+
+    If a write would show that it is a copy, capture starts again with `retry` ruled out.
+    """
     if len(items) == 1 and isinstance(items[0], Segment):
         return items[0]
     if not items or is_unfinished(items):
@@ -61,7 +65,7 @@ def joined(
             stacks.append(torch.cat([padded(capture, part, slot.type) for part in parts]))
     originals = [s for slot in template.slots for s in slot.samples if isinstance(s, torch.Tensor)]
     what, runs = "an item of a list that is indexed at run time", stacks_among(items)
-    capture.aliases.watch([*stacks, *originals, *template.objects], what)
+    capture.aliases.watch([*stacks, *originals, *template.objects], what, branch=retry)
     capture.aliases.watch([*stacks, *runs], what, frozen=False)
     note_stacks(capture, stacks, [[*slot.samples, *runs] for slot in template.slots], template)
     capture.item_gradients.copied(stacks, [*runs, *originals])

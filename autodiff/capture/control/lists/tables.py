@@ -16,7 +16,7 @@ from autodiff.capture.control.lists import segments
 from autodiff.capture.control.lists.segments import Segment
 from autodiff.capture.control.templates import Template
 from autodiff.capture.control.unions import Either
-from autodiff.capture.memory.path_dependent.aliases import Aliased
+from autodiff.capture.memory.path_dependent.aliases import UNKNOWN_ORIGIN, Aliased
 from autodiff.capture.objects.structure import Held, is_atom, is_same
 from autodiff.capture.tensors.host import SizeVaries, Unsupported
 from autodiff.ir.graph import Block
@@ -121,6 +121,7 @@ class HeldTable(Held):
             raise Aliased("a table is read whole while some places hold no tensor")
         copy = values.clone()
         capture.aliases.watch([copy], _ITEM)
+        capture.aliases.note_copy(copy, [UNKNOWN_ORIGIN])
         capture.item_gradients.looped([copy], [capture.tracer.value_of(whole.values)], feeds=True)
         if marks.dim() == 1:
             return Segment(None, [copy])
