@@ -182,7 +182,7 @@ def _product(storage: Materializer, node: Node) -> None:
     (x, y), result = node.inputs, node.output
     *batch, rows, columns = result.sizes
     inner = x.sizes[-1]
-    if 0 in result.sizes or inner == 0:
+    if 0 in (*x.sizes, *y.sizes):
         storage.fill(result, storage.keep(result, storage.place_for(result)), 0)
         return
     left, right = (storage.address(v) or storage.store(v, storage.temporary(v)) for v in (x, y))

@@ -16,6 +16,7 @@ from autodiff.backends.cpu.linker import Loaded
 from autodiff.backends.cpu.plan import CpuArtifact, CpuPlan, first_plan, next_plan
 from autodiff.backends.cpu.restructure import restructure
 from autodiff.backends.cpu.schedule.outline import outline
+from autodiff.backends.cpu.schedule.packing import plan_products
 from autodiff.backends.cpu.threads import THREAD_COUNT
 from autodiff.backends.specializations import Specialization, Specializations
 from autodiff.forks import in_each_child
@@ -66,6 +67,7 @@ class CpuLauncher(Launcher[CpuArtifact, CpuPlan]):
 
     def restructure(self, program: Program) -> None:
         restructure(program, targets.current(), _cores())
+        plan_products(program.body, targets.current())  # It moves code, so it is verified too.
 
     def compile(self, program: Program) -> CpuArtifact:
         emitted = _emit(program)

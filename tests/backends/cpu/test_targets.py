@@ -8,6 +8,7 @@ import torch
 from autodiff.backends.compile import Executable
 from autodiff.backends.cpu import linker, target
 from autodiff.backends.cpu.emit.program import EmittedProgram
+from autodiff.backends.cpu.schedule.packing import plan_products
 from autodiff.ir import ops
 from autodiff.ir.control import counted_loop
 from autodiff.ir.shorthands import matrix_transpose
@@ -28,7 +29,9 @@ def assembly_for(processor):
     inputs = torch.randn(20, 32, 70), torch.randn(32, 70), torch.randn(70, 70)
     graph = Executable(build(recurrence, *inputs)).graph
     strides = ([contiguous_strides(v.sizes) for v in vs] for vs in (graph.inputs, graph.outputs))
-    pending, texts = [EmittedProgram(lower(graph, *strides), processor, 2).module], []
+    program = lower(graph, *strides)
+    plan_products(program.body, processor)
+    pending, texts = [EmittedProgram(program, processor, 2).module], []
     for module in pending:
         texts.append(target.assembly(str(module), processor))
         called = (name for name, text in module.definitions.items() if text.startswith("declare"))

@@ -167,6 +167,15 @@ def test_no_guard_reads_the_step():
     assert compiled.compilations == 2
 
 
+def test_a_matrix_whose_width_changes_within_one_panel_is_packed_in_each_step():
+    def similarities(xs):
+        for t in range(1, 12):
+            total = (xs[:t] @ xs[:t].T).tanh().sum()
+        return total
+
+    assert_like_eager(similarities, [leaf(5, 57, dtype=torch.float64)])
+
+
 if __name__ == "__main__":
     for each in PROGRAMS:
         print(each, check(each, [9, 11, 14], order=2).compilations, "compilations")

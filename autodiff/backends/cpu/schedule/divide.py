@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from autodiff.backends.cpu.schedule.packing import Pack, PlannedProduct, plan_products
+from autodiff.backends.cpu.schedule.packing import Pack, PlannedProduct
 from autodiff.backends.cpu.schedule.private import Own
 from autodiff.backends.cpu.schedule.single_rows import may_take_single_rows, single_row_task
 from autodiff.backends.cpu.schedule.tasks import (
@@ -35,7 +35,6 @@ _LONG_RUN = 32  # Adjacent elements that make a tile across the outermost axis w
 
 def schedule(program: kir.Program, target: Target, threads: int) -> list[Any]:
     """Tasks, and the loops and branches whose bodies hold several, or bind a size."""
-    plan_products(program.body, target)
     return _TaskScheduler(program, target, threads).steps(program.body)
 
 

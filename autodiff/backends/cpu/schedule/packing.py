@@ -173,7 +173,8 @@ def _take_invariant_packs(scope: kir.Repeat | kir.Bind, varying: Symbol) -> list
         statement
         for statement in scope.body
         if isinstance(statement, Pack)
-        and varying not in statement.stores[0].value.symbols | symbols_of(statement.panels.length)
+        and varying not in statement.stores[0].value.symbols
+        and varying not in symbols_of(*(axis.extent for axis in statement.axes))
         and written.isdisjoint(kir.Footprint.of(statement).reads)
     ]
     scope.body[:] = [statement for statement in scope.body if statement not in invariant]
