@@ -65,6 +65,7 @@ def copy_graph(graph: Graph, renamed: dict[Value, Value] | None = None) -> Graph
     copy = Graph(graph.facts)
     copy.draws, copy.differentiable = graph.draws, graph.differentiable
     copy.fixes_requires_grad = graph.fixes_requires_grad
+    copy.stops_gradients = graph.stops_gradients
     _fill(copy.block, graph.block, {} if renamed is None else renamed)
     return copy
 

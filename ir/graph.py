@@ -259,6 +259,8 @@ class Graph:
         self.draws = 0  # How many random keys have been handed out.
         self.differentiable = True  # Until it is lowered, passes must keep its gradients too.
         self.fixes_requires_grad = True  # TorchScript's graphs hold for other flags as well.
+        # Whether its source has a `detach` or the like, which it may have dropped as needless.
+        self.stops_gradients = False
         self.signature: Signature | None = None  # Only a traced graph has one.
         self._constants: dict[Any, Value] = {}
 

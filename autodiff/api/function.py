@@ -81,13 +81,17 @@ class CompiledFunction(Inlined):
 
     def graph_for(self, /, *args: Any, **kwargs: Any) -> Graph:
         """The optimised forward graph for these arguments."""
-        compiled, *order = self._compiled_for(args, kwargs)
-        return in_argument_order(compiled.forward_graph, *order)
+        compiled, stops, *order = self._compiled_for(args, kwargs)
+        graph = in_argument_order(compiled.forward_graph, *order)
+        graph.stops_gradients = stops
+        return graph
 
     def gradient_for(self, /, *args: Any, **kwargs: Any) -> Gradient:
         """The optimised `f` and `df` for these arguments, as they run."""
-        compiled, *order = self._compiled_for(args, kwargs)
-        return gradient_in_argument_order(compiled.gradient, *order)
+        compiled, stops, *order = self._compiled_for(args, kwargs)
+        gradient = gradient_in_argument_order(compiled.gradient, *order)
+        gradient.f.stops_gradients = gradient.df.stops_gradients = stops
+        return gradient
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What was compiled for these arguments, what was not, and why."""
@@ -102,14 +106,19 @@ class CompiledFunction(Inlined):
             report = explain(self._name, version.compiled, inputs, version.loops, reasons)
         return evolve(report, choices=list(self._versions.choices))
 
-    def _compiled_for(self, args: Args, kwargs: Kwargs) -> tuple[CompiledGraph, Any, Any]:
-        """With the inputs that this call would give it, and the arguments among them."""
+    def _compiled_for(self, args: Args, kwargs: Kwargs) -> tuple[CompiledGraph, bool, Any, Any]:
+        """With whether it stops gradients, this call's inputs, and the arguments among them."""
         args, kwargs = with_distinct_floats(args, kwargs)
         version = self._versions.version_for(args, kwargs)
         if version.compiled is None:
             raise CompileError(f"`{self._name}` is not one graph: {version.blame}")
         arguments = listed(self.__wrapped__, args, kwargs)
-        return version.compiled, version.inputs_for(args, kwargs), arguments
+        return (
+            version.compiled,
+            version.stops_gradients,
+            version.inputs_for(args, kwargs),
+            arguments,
+        )
 
 
 def _becomes_a_method(function: Any) -> bool:

@@ -46,7 +46,7 @@ def run(graph: Graph, *inputs: Any) -> tuple[Any, ...]:
     if not (torch.is_grad_enabled() and any(map(_needs_gradient, leaves_of(items)))):
         return _apart_from_constants(graph, Interpreter(graph)(*items))
     for at, item in enumerate(items):
-        if reason := why_no_gradient(graph, at, item):
+        if graph.stops_gradients and (reason := why_no_gradient(graph, at, item)):
             items[at] = _refusing_backward(item.view_as(item), reason)
     outputs = _apart_from_constants(graph, Interpreter(_for_autograd(graph))(*items))
     if kind := hidden_gradient(graph):

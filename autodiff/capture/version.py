@@ -21,6 +21,7 @@ from autodiff.ir.errors import Location
 from autodiff.ir.graph import Graph
 
 _capturing = threading.RLock()
+_STOPS = ops.detach, ops.no_grad, ops.custom_gradient
 
 
 def capturing() -> Any:
@@ -48,6 +49,7 @@ class Version:
     blame: Blame | None = None
     hides_gradients: bool = False  # Whether a hook on an output would miss part of its gradient.
     examples: Sequence[Any] = ()  # Inputs without data, where there is no call to gather them from.
+    stops_gradients: bool = False  # Anywhere, or changes them. Lowered graphs do not show it.
 
     def inputs_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The inputs that this call would give the graph."""
@@ -64,6 +66,7 @@ def compile_version(
         if node.op is ops.loop and node.location is None:  # No line of the user's led to it.
             node.location = diagnostics.definition
     loops = worst_of_each_line([*captured.loops, *_loops_inside_ops(program.graph, captured.loops)])
+    stops = program.graph.stops_gradients or any(n.op in _STOPS for n in program.graph.walk())
     compiled = blame = None
     if program.is_transformed:
         run = under_transforms(
@@ -83,7 +86,7 @@ def compile_version(
 
     entry = guarded(guards, captured.running, run=run, rerun=rerun, holds=holds)
     hides = bool(compiled and compiled.has_dependent_outputs) or captured.lists_feeding_items
-    return Version(captured.guards, entry, captured.gathering, compiled, loops, blame, hides)
+    return Version(guards, entry, captured.gathering, compiled, loops, blame, hides, (), stops)
 
 
 def _loops_inside_ops(graph: Graph, written: Sequence[LoopOutcome]) -> list[LoopOutcome]:

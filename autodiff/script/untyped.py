@@ -30,7 +30,7 @@ _MAKES_COMPLEX = re.compile("fft_|stft|complex|polar|view_as_complex|linalg_eig(
 
 def prepare_untyped(graph: Graph) -> Graph:
     """The graph, changed in place or wrapped, so that the sweep can see through all of it."""
-    if not graph.differentiable:
+    if graph.stops_gradients and not graph.differentiable:
         raise CompileError(LOWERED)
     propagate_shapes(graph)
     _detach_statistics(graph)

@@ -268,3 +268,14 @@ def test_a_lowered_graph_gives_its_values_and_no_gradient():
             autodiff.differentiate(graph)
         with pytest.raises(ValueError, match="use the graph from `trace`"):
             autodiff.jit(graph)(x)
+
+
+def test_graphs_that_have_left_nothing_out_give_gradients():
+    def function(x):
+        return (x * x).tanh()
+
+    compiled, x = autodiff.jit(function), A.clone().requires_grad_()
+    expected = torch.autograd.grad(function(x).sum(), x)
+    for graph in compiled.graph_for(x), compiled.gradient_for(x).f, autodiff.trace(function, A):
+        assert_same(torch.autograd.grad(autodiff.run(graph, x)[0].sum(), x), expected)
+    assert autodiff.differentiate(compiled.gradient_for(x).df).df_output_vjps

@@ -61,6 +61,7 @@ def capture_apply(tracer: Tracer, cls: Any, /, *args: Any, **kwargs: Any) -> Any
     with tracer.working():
         if kwargs:
             raise Unsupported(f"{cls.__name__}.apply is given keyword arguments")
+        tracer.graph.stops_gradients = True
         return _Application(tracer, cls, args).capture()
 
 

@@ -52,6 +52,7 @@ def _detach(value: Value) -> Value:
     if earlier_self(value) is not None:
         assert value.node is not None
         return value.node.inputs[0]
+    builder().graph.stops_gradients |= is_differentiable(value.dtype)
     settled = builder().block is builder().graph.block
     if value.type.requires_grad or (not settled and is_differentiable(value.dtype)):
         return ops.detach(value)
