@@ -3,6 +3,7 @@
 import sys
 import traceback
 import types
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from itertools import filterfalse
@@ -94,6 +95,7 @@ class Capture(Assumptions):
         self.own_classes: set[type] = set()  # Those that the function defines.
         self.own_code: set[int] = set()  # Likewise, the identities of functions' code.
         self.generator_hooks: list[types.CellType] = []
+        self.generators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.has_run_unseen_code = self.is_over = False
         self.raiser: types.FrameType | None = None  # The frame that last began a `raise`.
 
@@ -159,7 +161,19 @@ class Capture(Assumptions):
         modes, result = self.modes(), self.call(function, *args, **kwargs)
         if self.modes() != modes:
             raise Unsupported("it leaves a torch mode or a context variable changed")
+        self._close_generators(modes)
         return result
+
+    def _close_generators(self, modes: Any) -> None:
+        """Capture may keep one alive that eager closes earlier, so closing must do nothing."""
+        if unfinished := [each for each in self.generators if each.gi_suspended]:
+            snapshot = Snapshot(self, ())
+            for generator in unfinished:
+                generator.close()
+            if snapshot.changed_holders() or snapshot.written_storages() or self.modes() != modes:
+                raise Unsupported(
+                    "a generator that is left unfinished has effects when it is freed"
+                )
 
     def end(self) -> None:
         """Take back all writes. An unfinished generator must not make more when it is freed."""

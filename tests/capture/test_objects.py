@@ -223,3 +223,95 @@ def test_a_library_is_not_told_that_it_is_compiled(tmp_path):
     path.parent.mkdir()
     path.write_text("import torch\ndef ask(x):\n    return x + torch.compiler.is_compiling()\n")
     assert autodiff.jit(runpy.run_path(str(path))["ask"], strict=True)(torch.zeros(())) == 0
+
+
+def _in_a_function():
+    def count():
+        count.calls += 1
+        return count.calls
+
+    count.calls = 0
+    return count
+
+
+def _in_a_class():
+    class Counter:
+        def __call__(self):
+            type(self).calls += 1
+            return self.calls
+
+    Counter.calls = 0
+    return Counter()
+
+
+def _in_a_keyword_default():
+    def count(*, calls=[]):  # noqa: B006
+        calls.append(0)
+        return len(calls)
+
+    return count
+
+
+def _in_an_exception():
+    error = ValueError()
+    error.calls = 0
+    return lambda: setattr(error, "calls", error.calls + 1) or error.calls
+
+
+def _behind_a_view():
+    view = {"calls": []}.values()
+    return lambda: sum(calls.append(0) or len(calls) for calls in view)
+
+
+def _in_the_order_of_keys():
+    turns = {1: 0, 2: 0, 3: 0}
+
+    def take():
+        turns[key] = turns.pop(key := next(iter(turns)))
+        return key
+
+    return take
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(_in_a_function, _in_a_class, _in_a_keyword_default, _in_an_exception),
+        *(_behind_a_view, _in_the_order_of_keys),
+    ],
+)
+def test_state_of_a_loop_or_a_branch_in_an_unusual_place(make):
+    def loop(xs):
+        advance = make()
+        return sum(x * advance() for x in xs)
+
+    def branch(x):
+        advance = make()
+        if x.sum() > 0:
+            advance()
+        return x * advance()
+
+    assert_like_eager(loop, [torch.randn(40, 2, requires_grad=True)], strict=False)
+    compiled = assert_like_eager(branch, [torch.ones(2)], strict=False)
+    assert_like_eager(branch, [-torch.ones(2)], compiled=compiled)
+
+
+@pytest.mark.filterwarnings("ignore")
+@scenario(strict=False)
+def test_a_generator_that_is_left_unfinished_runs_its_finally(jit):
+    log = []
+
+    def source(x):
+        try:
+            yield x
+        finally:
+            log.append("closed")
+
+    def fn(xs):
+        h = next(items := source(xs[0]))  # noqa: F841
+        for x in xs:
+            h = h + x
+        return h
+
+    return jit(fn)(torch.ones(40, 2)), log

@@ -162,7 +162,10 @@ def _call_function(capture: Capture, function: Any, args: Any, kwargs: dict[str,
         return opaque.call_without_source(capture, function, args, kwargs)
 
     def run(version: Rewritten, push: Any = None) -> Any:
-        return instrumented(capture, function, version, len(args), push)(*args, **kwargs)
+        result = instrumented(capture, function, version, len(args), push)(*args, **kwargs)
+        if code.co_flags & inspect.CO_GENERATOR and push is None:
+            capture.generators.add(result)
+        return result
 
     may_push = module == polyfills.__name__ or not is_framework(module)
     if code.co_flags & inspect.CO_GENERATOR and may_push:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable
 from types import BuiltinMethodType, CellType, FunctionType, MethodWrapperType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,12 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from autodiff.capture.control.templates import Mismatch, TooEarly
+from autodiff.capture.control.unions import may_be_unset
 from autodiff.capture.memory.path_dependent.aliases import UNKNOWN_ORIGIN
 from autodiff.capture.memory.storage import Storage
 from autodiff.capture.numbers.proxies import Number
 from autodiff.capture.objects import places
 from autodiff.capture.objects.places import MISSING
 from autodiff.capture.objects.structure import ATOMS, Sealed, is_same, take_apart
+from autodiff.capture.objects.tracking import DICT_VIEWS
 from autodiff.capture.tensors.host import Unsupported
 from autodiff.capture.tensors.proxy import own_attributes
 
@@ -56,6 +59,7 @@ class Snapshot:
         self._saved: dict[int, tuple[Any, Any, str]] = {}
         self._written = {key: record.copy() for key, record in self.external.written.items()}
         pending = [(root, "") for root in roots] + [(capture.replays, "what is printed")]
+        pending += [(cls, cls.__name__) for cls in capture.own_classes]
         for key, record in self._written.items():
             holder, path = record.holder, self._path_of(record.holder)
             self._saved[key] = holder, places.contents(holder), path
@@ -84,7 +88,14 @@ class Snapshot:
             self.objects[id(item)] = item
             if isinstance(item, FunctionType):
                 pending += zip(item.__closure__ or (), item.__code__.co_freevars, strict=True)
-                pending.append((item.__defaults__, path))
+                pending += [(item.__defaults__, path), (item.__kwdefaults__, path)]
+                pending.append((vars(item), path + "."))
+            elif isinstance(item, type) and item in self.capture.own_classes:
+                pending += self._save(item, path + ".")
+            elif isinstance(item, DICT_VIEWS):
+                pending += [(mapping, path) for mapping in gc.get_referents(item)]
+            elif isinstance(item, BaseException):
+                pending += [(vars(item), path + "."), (item.args, path)]
             elif self.capture.is_frame(item):
                 pending += [(cell, name) for name, cell in item.cells.items()]
                 pending.append((item.push, path))
@@ -109,7 +120,8 @@ class Snapshot:
     def _save(self, holder: Any, path: str) -> list[tuple[Any, str]]:
         contents = places.contents(holder)
         self._saved[id(holder)] = holder, contents, path
-        return _members(contents, path)
+        keys = contents if isinstance(contents, dict) else ()
+        return _members(contents, path) + [(k, path) for k in keys if type(k) not in ATOMS]
 
     def opened(self, holder: Any) -> None:
         """An external holder is about to be refilled with what capture sees in it."""
@@ -155,6 +167,8 @@ class Snapshot:
     def _compare_keyed(self, holder: Any, before: Any, path: str, found: Changes) -> None:
         record, earlier = self.external.written.get(id(holder)), self._written.get(id(holder))
         partial = record is not None and not record.whole
+        if isinstance(holder, dict) and not path.endswith("."):
+            _require_order(before, places.contents(holder), path)
         for key in record.keys if record and partial else {**before, **places.contents(holder)}:
             old, new = before.get(key, MISSING), places.get(holder, key)
             if partial and (earlier is None or key not in earlier.keys):
@@ -177,6 +191,14 @@ class Snapshot:
         if isinstance(item := self.capture.aliases.memory_of(item), Storage):
             return item.serial < self.mark.serial
         return id(item) in self.objects or self.external.owns(item) or item is UNKNOWN_ORIGIN
+
+
+def _require_order(before: dict[Any, Any], now: dict[Any, Any], path: str) -> None:
+    """A graph carries a dict's values, but not the order of its keys."""
+    sure = [key for key in now if not any(may_be_unset(side.get(key)) for side in (before, now))]
+    kept = list(filter(set(sure).__contains__, before))
+    if kept != sure[: len(kept)]:
+        raise Mismatch(path, "keys in one order", "keys in another")
 
 
 def _compare_sequence(holder: Any, before: list[Any], path: str, found: Changes) -> None:

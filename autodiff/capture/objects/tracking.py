@@ -37,7 +37,7 @@ _SHOWN_WHOLE: Any = (
     *(datetime.datetime, datetime.date, datetime.time, datetime.timedelta),
     *(operator.itemgetter, operator.attrgetter, operator.methodcaller),
 )
-_DICT_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+DICT_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 
 
 class Tracker(Sealed):
@@ -140,7 +140,7 @@ class Tracker(Sealed):
             guards.require(f"{guards.constant(_whole_value)}({variable}) == {shown}", changed)
         elif isinstance(value, re.Match):
             guards.require(f"{variable} is {guards.constant(value)}", changed)
-        elif isinstance(value, _DICT_VIEWS):
+        elif isinstance(value, DICT_VIEWS):
             self._track_view(value, variable, path)
         elif isinstance(value, (bytearray, memoryview, torch.autograd.function.FunctionCtx)):
             raise Unsupported(f"`{path}` is a {type(value).__name__}")
