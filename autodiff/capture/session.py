@@ -132,6 +132,9 @@ class Capture(Assumptions):
     def before_use(self, storage: Storage) -> None:
         self.aliases.note_use(storage.root)
 
+    def note_array(self, storage: Storage, array: Any) -> None:
+        self.aliases.note_array(storage, array)
+
     def before_write(self, storage: Storage) -> None:
         self.backward_state.check_write(storage)
         if self.deferral is not None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -263,12 +264,27 @@ class _Fork:
             self._add("the way out", [ending.code for ending in endings], merged.append)
             self._add("the result", [ending.value for ending in endings], merged.append)
         self._check_objects(outcomes)
-        built = self._emit(outcomes, snapshot)
-        for setter, root in zip(self._setters, self.template.roots, strict=True):
-            setter(built[root])
+        with self._all_or_nothing(first.block, snapshot):
+            built = self._emit(outcomes, snapshot)
+            for setter, root in zip(self._setters, self.template.roots, strict=True):
+                setter(built[root])
         if self.variables is None:
             return merged[0]
         return jumps.jump(endings[0].kinds | endings[1].kinds, *merged)
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self, arm: Block, snapshot: Snapshot) -> Iterator[None]:
+        """If the merge fails half way, one arm is run again, from the state before both."""
+        watched = self.capture.aliases.position()
+        try:
+            yield
+        except (Exception, Unsupported):
+            self.capture.aliases.forget(watched)
+            snapshot.restore()
+            nodes = builder().block.nodes
+            for node in reversed(nodes[nodes.index(arm.node) :] if arm.node else []):
+                node.erase()
+            raise
 
     def _merge_place(self, change: Change, outcomes: list[Outcome]) -> None:
         holder, key, variables = change.holder, change.key, self.variables

@@ -200,6 +200,8 @@ class Trials:
         growth.depth = max(growth.depth, found.depth)
         if found.offset is not None:
             growth.offset, growth.stride = found.offset, found.stride
+            # Before the position was seen to move, the store looked like one to a fixed place.
+            self.carried = {k: x for k, x in self.carried.items() if x.holder is not holder}
         self.carried.pop((id(self.own), id(holder)), None)
 
     # One trial.

@@ -146,7 +146,9 @@ def from_array(tracer: Tracer, array: Any) -> torch.Tensor:
     """A numpy array that the function did not make is viewed as a tensor again in each call."""
     converted, source = torch.from_numpy(array), tracer.host.source_of(array)
     if source is None:
-        return Proxy.of(allocate(builder().value(converted.clone())))
+        view = allocate(builder().value(converted.clone()))
+        tracer.host.note_array(view.storage, array)
+        return Proxy.of(view)
     variable = tracer.code.variable()
     binding = f"({variable} := {tracer.code.constant(torch.from_numpy)}({source.code}))"
     tracer.code.require(f"{binding} is not None", f"{source.path} changed")

@@ -78,6 +78,9 @@ class Host(Protocol):
     def before_use(self, storage: Any) -> None:
         """A tensor with this storage is read, or asked about."""
 
+    def note_array(self, storage: Any, array: Any) -> None:
+        """In eager, the storage would be this NumPy array's memory."""
+
     def before_write(self, storage: Any) -> None:
         """Raise `Unsupported` if this storage must stay as it is."""
 

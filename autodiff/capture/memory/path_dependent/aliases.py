@@ -51,6 +51,7 @@ class AliasWatch:
         self._uses: list[Storage] = []
         self._originals: dict[int, tuple[Any, list[Any]]] = {}  # By the identity of each copy.
         self._outdated: dict[Storage, Group] = {}
+        self._arrays: dict[Storage, tuple[Any, bytes]] = {}
 
     def memory_of(self, item: Any) -> Any:
         """What a write to a tensor or an object changes."""
@@ -61,6 +62,9 @@ class AliasWatch:
         copy = self.memory_of(copy)
         found = self._originals.setdefault(id(copy), (copy, []))[1]
         found += map(self.memory_of, originals)
+
+    def note_array(self, storage: Storage, array: Any) -> None:
+        self._arrays[storage] = array, array.tobytes()
 
     def origins(self, item: Any, is_older: Callable[[Any], bool]) -> list[Any]:
         """Its memory, then all that it may be, back to what is older than an arm or a step."""
@@ -112,6 +116,8 @@ class AliasWatch:
         storage.usage.note_use()
         if self._capture.external.snapshots:
             self._uses.append(storage)
+        if (shared := self._arrays.get(storage)) and shared[0].tobytes() != shared[1]:
+            raise Unsupported("a NumPy array is changed while a tensor shares its memory")
         if storage in self._outdated:
             raise self._outdated[storage].error()
         for group in self._groups_of.get(storage, ()):
