@@ -62,6 +62,7 @@ class Epilogue:
             if id(request.tensor) in self._codes:
                 self._code(request)
         capture.tracer.autograd.check_copies(self._codes)
+        capture.aliases.check_outliving(item for item, _ in self._codes.values())
         self._watch_backward_state()
 
     def _replay_effects(self) -> None:

@@ -189,6 +189,8 @@ def identical(capture: Capture, left: Any, right: Any) -> Any:
         if first and second and not (first.code in names and second.code in names):
             reason = f"`{first.path}` and `{second.path}` are now one object"
             capture.external.guards.require(f"{first.code} is not {second.code}", reason)
+    if capture.in_user_code():  # Torch asks only to take a shortcut, as attention does.
+        capture.aliases.check_distinct(left, right)
     return left is right
 
 

@@ -32,6 +32,7 @@ class Group(NamedTuple):
     storages: dict[Storage, Any]
     holders: list[tuple[Any, Any]]
     branch: Hashable
+    items: list[Any]
     is_frozen: bool  # Else one storage may be written, provided that the others are done with.
 
     def written(self) -> set[Storage]:
@@ -80,6 +81,27 @@ class AliasWatch:
             seen.update(map(id, options))
         return found
 
+    def check_distinct(self, left: Any, right: Any) -> None:
+        """Before `left is right` says no. Only Python can tell, if either is a copy."""
+        is_tensor = [isinstance(x, torch.Tensor) for x in (left, right)]
+        if left is right or not (all(is_tensor) or (type(left) is type(right) and self._originals)):
+            return
+        mine, theirs = (self.origins(x, lambda _: False) for x in (left, right))
+        shares = mine[0] is not theirs[0] and not set(map(id, mine)).isdisjoint(map(id, theirs))
+        if shares or _may_be_carried(mine, theirs) or _may_be_carried(theirs, mine):
+            error = Aliased("whether two names share a value depends on a loop or a branch")
+            copy = id(max(mine, theirs, key=len)[0])
+            error.branch = next((g.branch for g in self._groups if copy in map(id, g.items)), None)
+            raise error
+
+    def check_outliving(self, items: Iterable[Any]) -> None:
+        """An object that a branch copied must not outlive the call beside its original."""
+        kept, owns = set(map(id, items)), self._capture.external.owns
+        for group in self._groups:
+            if group.branch is not None and group.holders and id(group.items[0]) in kept:
+                if any(id(x) in kept or owns(x) for x in group.items[1:]):
+                    raise group.error()
+
     def linked(self, storage: Storage) -> list[Storage]:
         """Itself, and those that it may be one with."""
         groups = self._groups_of.get(storage, ())
@@ -87,7 +109,7 @@ class AliasWatch:
 
     def forbid(self, storage: Storage, what: str, branch: Hashable) -> None:
         """It lacks a write that went to a copy, so it must not be used again."""
-        self._outdated[storage] = Group(what, {}, [], branch, True)
+        self._outdated[storage] = Group(what, {}, [], branch, [], True)
 
     def used_since(self, start: tuple[int, int]) -> set[Storage]:
         return set(self._uses[start[1] :])
@@ -98,8 +120,9 @@ class AliasWatch:
     def watch(
         self, items: Iterable[Any], what: str, frozen: bool = True, branch: Hashable = None
     ) -> None:
-        group = Group(what, {}, [], branch, frozen)
-        for item in map(self.memory_of, items):
+        group = Group(what, {}, [], branch, [], frozen)
+        group.items.extend(map(self.memory_of, items))
+        for item in group.items:
             if isinstance(item, Storage):
                 item.usage.is_handed_on = True
                 group.storages.update({member: member.value for member in self.linked(item)})
@@ -148,3 +171,9 @@ class AliasWatch:
             group = self._groups.pop()
             for storage in () if group.is_frozen else group.storages:
                 self._groups_of[storage].pop()
+
+
+def _may_be_carried(origins: list[Any], others: list[Any]) -> bool:
+    """Whether one of the `origins` is what a step starts with, and one of the `others` is older."""
+    starts = [x for x in origins if isinstance(x, Storage) and x.choice and x.choice.node is None]
+    return any(isinstance(x, Storage) and x.serial < at.serial for at in starts for x in others)
