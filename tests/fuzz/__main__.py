@@ -47,6 +47,7 @@ def main():
     )
     parser.add_argument("--strict", action="store_true", help="report eager fallbacks too")
     parser.add_argument("--reports", type=int, default=3, help="how many of each kind to shrink")
+    parser.add_argument("--patience", type=int, default=120, help="seconds for each program")
     options = parser.parse_args()
     os.environ["AUTODIFF_VERIFY"] = "1"
     gc.freeze()  # Or an eighth of the time goes to scanning torch's own objects.
@@ -60,13 +61,21 @@ def main():
     if options.longest:  # A few long programs take most of a run's time.
         programs = (pair for pair in programs if len(pair[1].lines) <= options.longest)
     signal.signal(signal.SIGTERM, _stop)
+    signal.signal(signal.SIGALRM, _give_up)
     done = seed = 0
     try:
         for seed, program in itertools.islice(programs, options.count):
             back_ends = options.back_end or routes or routes_for(seed)
             if not options.transform:
                 compare = functools.partial(check, order=1 if seed % options.second_order else 2)
-            if finding := compare(program, back_ends, options.strict):
+            signal.alarm(options.patience)
+            try:
+                finding = compare(program, back_ends, options.strict)
+            except TooSlow:
+                failures["too slow"].append(seed)
+                finding = None
+            signal.alarm(0)
+            if finding:
                 failures[finding.kind].append(seed)
                 if len(failures[finding.kind]) <= options.reports:
                     report(seed, program, finding, options.strict, compare)
@@ -76,6 +85,14 @@ def main():
         print(f"stopped at seed {seed}")
     print(f"{done} programs; failing seeds: {dict(failures) or 'none'}")
     return bool(failures) or done < options.count
+
+
+class TooSlow(KeyboardInterrupt):
+    """The compiler lets an interrupt through, wherever it is."""
+
+
+def _give_up(*_):
+    raise TooSlow
 
 
 def _stop(*_):

@@ -84,18 +84,20 @@ def _close(actual, expected, tolerance):
     return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def expectations(program, sizes, tolerance, order=2):
+def expectations(program, sizes, tolerance, order=2, ulps=(4,)):
     """What eager gives, up to the first result that rounding or underflow alone could change."""
-    function, nudge = program.function(with_source=False), torch.finfo(program.dtype).eps * 4
+    function, ulp = program.function(with_source=False), torch.finfo(program.dtype).eps
     plain = _until_error(observe(function, program.arguments(sizes), order))
     torch.set_flush_denormal(True)  # Eager's slopes at subnormal numbers are erratic.
     try:
-        nudged = _until_error(observe(function, program.arguments(sizes, nudge), order))
+        nudged = [
+            _until_error(observe(function, program.arguments(sizes, n * ulp), order)) for n in ulps
+        ]
     finally:
         torch.set_flush_denormal(False)
     stable = {}
     for name, item in plain.items():
-        if not _close(nudged.get(name), item, tolerance / 10):
+        if not all(_close(each.get(name), item, tolerance / 10) for each in nudged):
             break
         stable[name] = item
     return stable
@@ -103,8 +105,15 @@ def expectations(program, sizes, tolerance, order=2):
 
 def check(program, back_ends=DEFAULT, strict=False, order=2):
     """The first difference from eager, or None. With `strict`, so is running eagerly."""
+    if _check(program, back_ends, strict, order, ulps=[4]) is None:
+        return None
+    # One nudge may leave the sign of a rounding error as it was.
+    return _check(program, back_ends, strict, order, ulps=range(1, 9))
+
+
+def _check(program, back_ends, strict, order, ulps):
     tolerance = 1e-9 if program.dtype == torch.float64 else 3e-4
-    calls = [(sizes, expectations(program, sizes, tolerance, order)) for sizes in program.sizes]
+    calls = [(n, expectations(program, n, tolerance, order, ulps)) for n in program.sizes]
     for back_end in back_ends:
         with (
             mock.patch.dict(os.environ, AUTODIFF_KERNELS=BACK_ENDS[back_end]),
