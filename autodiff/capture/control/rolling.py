@@ -121,9 +121,7 @@ class _Aftermath:
             self._cut_to_size(leaves)
         for at, (slot, leaf) in enumerate(zip(template.slots, leaves, strict=True)):
             if isinstance(leaf, torch.Tensor):
-                self._note_choice(
-                    slot, leaf, None if at in body.resized_slots else body.stand_ins[at]
-                )
+                self._note_choice(slot, leaf, body.stand_ins[at])
         built = template.build_all(leaves)
         template.note_copies(built, skipped=self.always_steps)
         shared = [leaves[at] for at in body.sharing.slots]
@@ -183,19 +181,18 @@ class _Aftermath:
             elif entry.joined is not None:
                 with torch.enable_grad():
                     whole = entry.joined.finish(self.capture, entry.samples[0], next(self.stacks))
+                self._watch_if_no_step(whole, entry.samples[0])
                 self.external.write(entry.holder, entry.key, whole)
 
-    def _note_choice(self, slot: Slot, final: torch.Tensor, stand_in: torch.Tensor | None) -> None:
+    def _note_choice(self, slot: Slot, final: torch.Tensor, stand_in: torch.Tensor) -> None:
         initial, node = slot.samples[0], self.loop.node
-        if stand_in is not None:
-            self.tracer.record_choice(
-                node, final, [initial, slot.last], stand_in, self.always_steps
-            )
-        else:
-            self.capture.aliases.note_copy(final, [x for x in (initial, slot.last) if x is not ANY])
+        self.tracer.record_choice(node, final, [initial, slot.last], stand_in, self.always_steps)
+        self._watch_if_no_step(final, initial)
+
+    def _watch_if_no_step(self, final: torch.Tensor, initial: Any) -> None:
         if initial is not ANY and not self.always_steps:
-            what = "a value that a loop of no steps hands on"
-            self.capture.aliases.watch([final, initial], what, frozen=False, branch=node.location)
+            what, location = "a value that a loop of no steps hands on", self.loop.node.location
+            self.capture.aliases.watch([final, initial], what, frozen=False, branch=location)
 
     def _final(self, slot: Slot, value: Value) -> Any:
         """An int that depends on the index alone is known without running the loop."""

@@ -325,8 +325,7 @@ class Trials:
             value = carried = self.block.add_parameter(slot.type)
         stand_in = tracer.wrap(value, like=like(slot.last, slot.type))
         if isinstance(stand_in, torch.Tensor):
-            if resized is None:
-                tracer.begin_choice(stand_in)
+            tracer.begin_choice(stand_in)
             if initial is not ANY:
                 start = self._outside_body(lambda _: tracer.value_of(initial))
                 self.capture.conditional_grad.note_initial(carried, start)

@@ -61,6 +61,32 @@ def test_names_share_what_they_do_in_eager(function):
         assert_like_eager(function, [xs * sign, x], compiled=compiled)
 
 
+@pytest.mark.parametrize(
+    "resize", [lambda h: h[1:] * 2, lambda h: torch.cat([h.sum(0, True), h]).tanh()]
+)
+def test_a_loop_of_no_steps_returns_the_tensor_that_it_would_resize(resize):
+    def resized(h, steps):
+        for _ in range(int(steps)):
+            h = resize(h)
+        return h
+
+    h, compiled = torch.rand(3, 9).T, autodiff.jit(resized, strict=True)
+    assert_like_eager(resized, [h, torch.tensor(3)], compiled=compiled)
+    assert compiled(h, torch.tensor(0)) is h
+
+
+def test_a_write_after_a_loop_of_no_steps_reaches_the_tensor_that_it_would_extend():
+    def extended(h, row, steps):
+        for _ in range(int(steps)):
+            h = torch.cat([h, row * 2])
+        return h.add_(1) * 1
+
+    compiled = autodiff.jit(extended, strict=True)
+    for steps in 3, 0:
+        args = torch.rand(2, 3), torch.rand(1, 3), torch.tensor(steps)
+        assert_like_eager(extended, args, compiled=compiled)
+
+
 def test_a_new_tensor_is_none_that_a_loop_carries():
     def smooth(xs, h):
         for x in xs:
