@@ -74,6 +74,15 @@ def _paths(function: Any) -> Iterator[str]:
         yield f"{space}.{name.removeprefix('_')}"
 
 
+def _path_of(function: Any) -> str | None:
+    """Where Python wraps a native function under its own name, its operator stands for it."""
+    if path := next((path for path in _paths(function) if function_at(path) is function), None):
+        return path
+    is_torchs = inspect.isbuiltin(function) and str(function.__module__).split(".")[0] == "torch"
+    operator = f"torch.ops.aten.{function.__name__}" if is_torchs else ""
+    return operator if function_at(operator) else None
+
+
 def spell(function: Any, plain: Callable[[Any], str]) -> str | None:
     """None if text cannot hold it. `plain` formats an ordinary attribute."""
     if isinstance(function, Pullback):
@@ -87,7 +96,7 @@ def spell(function: Any, plain: Callable[[Any], str]) -> str | None:
     if not isinstance(function, PureCall):
         return None
     call = function.call
-    path = next((path for path in _paths(call.function) if function_at(path) is call.function), "")
+    path = _path_of(call.function)
     leaves = [
         _NodeInput() if at in call.slots else leaf for at, leaf in enumerate(leaves_of(call.tree))
     ]

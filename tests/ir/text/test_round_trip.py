@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -85,6 +86,10 @@ def test_nested_subgraphs_have_their_own_numbers():
         lambda x: torch.special.airy_ai(x.detach()) * x[x > 0].square().sum(),
         lambda x: x.detach().abs().igamma_(x.detach().exp()) * x.clone().polygamma_(2),
         lambda x: torch.ops.aten.linalg_pinv.default(x, 1e-9) + torch.ops.aten.quantile(x, 0.3),
+        lambda x: (
+            x * torch.stft(x, 2, 1, window=x[0, :2].detach(), return_complex=True).abs().sum()
+        ),
+        lambda x: x * F.multilabel_margin_loss(x, torch.zeros(3, 3, dtype=torch.int64)),
     ],
 )
 def test_a_foreign_op_of_torchs_runs_after_it_is_read(function):
