@@ -94,7 +94,7 @@ class Snapshot:
                 pending += self._save(item, path + ".")
             elif isinstance(item, DICT_VIEWS):
                 pending += [(mapping, path) for mapping in gc.get_referents(item)]
-            elif isinstance(item, BaseException):
+            elif isinstance(item, BaseException) and not isinstance(item, Unsupported):
                 pending += [(vars(item), path + "."), (item.args, path)]
             elif self.capture.is_frame(item):
                 pending += [(cell, name) for name, cell in item.cells.items()]
