@@ -22,6 +22,7 @@ from autodiff.passes.loops.hoist import (
     hoist_out_of_branches,
     hoist_views_out_of_branches,
 )
+from autodiff.passes.loops.replays import widen_replayed_sums
 from autodiff.passes.loops.sink import sink_after_loops
 from autodiff.passes.loops.sums import sum_after_loops
 from autodiff.passes.pipeline import Pipeline
@@ -59,6 +60,7 @@ _FINISH = Pipeline(
     flatten_small_branches,
     pair_convolution_gradients,
     spell_out_thin_products,  # After the loop rewrites, which join the steps' products into one.
+    widen_replayed_sums,  # After all that makes sums.
     update_slices,  # After the loop rewrites, which look for the scatters into zeros.
 )
 
