@@ -19,7 +19,7 @@ from autodiff.ir.errors import UndecidableError
 from autodiff.ir.graph import Block, Graph, Node, Value
 from autodiff.ir.ops.registry import CONSTANT, POINTWISE, PURE, Op
 from autodiff.ir.ops.script import ScriptOp, is_complex, mutates
-from autodiff.ir.sizes import Size
+from autodiff.ir.sizes import Expr, Size
 from autodiff.ir.types import ScalarType, TensorType, Type, is_complete, is_tensor
 from autodiff.ir.verify import Verifier
 from autodiff.passes.dce import eliminate_dead_code
@@ -169,6 +169,11 @@ class _Metadata:
 
 _QUESTIONS = ("aten::size", "aten::dim", "aten::numel", "aten::len", "prim::dtype", "prim::device")
 _PICKS = ("aten::__getitem__", "prim::TupleIndex", "aten::len")
+# Python compares how two sizes are spelled. Sizes that are spelled differently may yet be equal.
+_BY_SPELLING = {
+    *(("aten::eq", True), ("aten::ne", False), ("aten::__contains__", True)),
+    *(("aten::__is__", False), ("aten::__isnot__", True)),
+}
 
 
 def _evaluate(node: Node, args: list[Any]) -> Any:
@@ -188,6 +193,8 @@ def _evaluate(node: Node, args: list[Any]) -> Any:
     if isinstance(node.op, ScriptOp) and _grows(node.kind, operands):
         return NotImplemented
     result = node.op.eager(*operands, **node.attributes)
+    if type(result) is bool and _has_symbols(operands) and (node.kind, result) not in _BY_SPELLING:
+        return NotImplemented
     if isinstance(result, (list, tuple, str)) and len(result) > MAX_EXPANSION:
         return NotImplemented
     return NotImplemented if isinstance(result, int) and abs(result) >= 2**64 else result
@@ -204,6 +211,10 @@ def _number_in(item: Any) -> Any:
     if isinstance(item, Value) and item.node and item.op is CONSTANT and not item.rank:
         return item.node.attributes["value"]
     return item
+
+
+def _has_symbols(item: Any) -> bool:
+    return any(map(_has_symbols, item)) if isinstance(item, (list, tuple)) else type(item) is Expr
 
 
 def _is_run_time(item: Any) -> bool:
