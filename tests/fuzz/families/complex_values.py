@@ -37,7 +37,8 @@ def complex_values(writer, depth):
     names = [writer.fresh("u"), writer.fresh("u")]
 
     def expression(table):
-        text = writer.fill(pick(choices(table)))
+        # The sign of what should be zero, such as a constant's spectrum, is up to rounding alone.
+        text = writer.fill(pick(choices(table))).replace("P.sgn()", "(P + 0.03j).sgn()")
         return re.sub(r"(?<!\.)\bQ", pick(names), text.replace("P", names[-1]))
 
     def try_to_add(make):
