@@ -162,6 +162,10 @@ class SizeFacts:
 
     def require_no_broadcast(self, left: Size, right: Size, what: str) -> None:
         """As `require_equal`, where eager would also take a size of 1."""
+        if self.capturing and self.proves(Condition(left - right, "!=")):
+            for size in left, right:  # The fault is the user's only if neither can be 1.
+                if hint_of(self.resolve(size)) is None:
+                    self.equal(size, 1)
         known = len(self.unchecked)
         self.require_equal(left, right, what)
         if len(self.unchecked) > known and self.guess_no_broadcast is not None:

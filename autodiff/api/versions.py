@@ -242,7 +242,7 @@ def capture_graph(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> G
         raise CompileError(reason)
     with capturing():
         captured = capture_call(function, args, kwargs, History())
-    if isinstance(captured.error, Unsupported):
+    if isinstance(captured.error, (Unsupported, UndecidableError)):
         raise CompileError(str(captured.blame))
     if captured.error is not None:
         raise located(captured.error, captured.location)

@@ -20,6 +20,7 @@ from autodiff.capture.tensors.host import SizeVaries, Unsupported
 from autodiff.capture.tensors.retained import pin
 from autodiff.ir import torch_private
 from autodiff.ir.builder import builder, facts
+from autodiff.ir.errors import UndecidableError
 from autodiff.ir.estimates import example_size
 from autodiff.ir.foreign import BoundCall
 from autodiff.ir.graph import Value
@@ -164,6 +165,9 @@ class ProbedCall:
                 continue
             if not (found[filling].reads_data or varies):
                 break
+        if not found and any(symbol.hint is None for symbol in values):
+            what = f"{self.name} is given sizes that are only known at run time"
+            raise UndecidableError(f"{what}, and refuses made-up ones: {errors[0]}")
         if not found:
             raise errors[0]
         return next(iter(found)), list(found.values())

@@ -9,7 +9,7 @@ import torch
 
 import autodiff
 from tests.capture.control.size_programs import PROGRAMS
-from tests.oracle import assert_like_eager, leaf
+from tests.oracle import assert_like_eager, assert_same, leaf
 
 CALLS_TORCH = {"unique_in_a_step"}
 THOROUGH = "forward_substitution", "cache_by_cat"
@@ -174,6 +174,20 @@ def test_a_matrix_whose_width_changes_within_one_panel_is_packed_in_each_step():
         return total
 
     assert_like_eager(similarities, [leaf(5, 57, dtype=torch.float64)])
+
+
+def test_a_count_that_can_only_fit_by_broadcasting_is_not_taken_for_a_mistake():
+    def added(s):
+        rows = []
+        for t in range(1, len(s)):
+            rows.append(s * s[t])
+            if t == 1:
+                break
+        return s + torch.stack(rows, -1)
+
+    s = leaf(3, 1, 4)
+    assert_like_eager(added, [s])
+    assert_same(autodiff.run(autodiff.trace(added, s), s)[0], added(s))
 
 
 if __name__ == "__main__":
