@@ -99,9 +99,14 @@ def test_saturates_at_exactly_one(name, element, target):
     x = np.linspace(0, 50, 200_000, dtype=DTYPES[element])
     got = compiled(name, element, target)(x)
     assert got.max() == 1
-    start = x[eager(name, x) == 1].min()
-    if name == "tanh":  # On AArch64, eager's is 1 before the true value rounds to that.
-        start = np.log(8 / np.finfo(x.dtype).eps) / 2
+    # On some processors, eager's tanh and erf are 1 before the true value rounds to that.
+    wide, half_ulp = x.astype(np.float64), np.finfo(x.dtype).eps / 4
+    is_one = {
+        "tanh": 2 / (np.exp(2 * wide) + 1) < half_ulp,
+        "sigmoid": eager("sigmoid", x) == 1,
+        "erf": eager("erfc", wide) < half_ulp,
+    }
+    start = x[is_one[name]].min()
     assert (got[x > start + 0.01] == 1).all()
 
 

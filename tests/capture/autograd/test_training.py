@@ -63,7 +63,8 @@ OPTIMISERS = {
     "SGD": functools.partial(SGD, nesterov=True, weight_decay=0.1),
     "Adam": functools.partial(optim.Adam, amsgrad=True),
     "AdamW": optim.AdamW,
-    "RMSprop": functools.partial(optim.RMSprop, centered=True, momentum=0.5, foreach=True),
+    # With the default `eps`, eager's own 80 steps turn one ulp of the data into ten million.
+    "RMSprop": functools.partial(optim.RMSprop, eps=0.1, centered=True, momentum=0.5, foreach=True),
     "Adam on lists": functools.partial(optim.Adam, foreach=True, amsgrad=True),
 }
 
