@@ -262,6 +262,8 @@ class Writer:
         if collects:
             new = [self.fresh()]
             join = chance.choice(["torch.stack({})", "torch.stack({}, -1)", "sum({})"])
+            if "sum" in join and any(line.lstrip().startswith("if ") for line in body):
+                join += ".contiguous()"  # The items may have the strides of another arm.
             lines.append(f"{new[0]} = {join.format(rows)}")
         self.add(lines, new)
 

@@ -69,6 +69,7 @@ class Run(Record):
     """An element of a list that stands for any number of items, so only its like can replace it."""
 
     template: Template | None = None
+    stacks: tuple[Any, ...] = ()
 
 
 class Ragged(Record):
@@ -352,8 +353,11 @@ class Template(Sealed):
         if kind is not None or is_atom(item):
             return (1, str(kind)) if kind is not None else (0, repr(item))
         parts = take_apart(item)
-        is_fixed = parts is None or isinstance(item, torch.nn.Module) or callable(item)
-        return 2, str(id(item) if is_fixed or parts is None else parts[0])
+        if parts is None or isinstance(item, torch.nn.Module) or callable(item):
+            return 2, str(id(item))
+        # A run's stacks must stay tensors, so it is the list that has two cases.
+        stacks = [self._kind(x) for run in parts[1] if isinstance(run, Run) for x in run.stacks]
+        return 2, f"{parts[0]}{stacks or ''}"
 
     def _parts(self, path: str, sample: Any, first: Any) -> tuple[Form, list[Any]]:
         parts = self._capture.take_apart(sample)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import autodiff
 from tests.oracle import assert_like_eager, leaf
 
 
@@ -37,3 +38,22 @@ def test_whichever_arms_are_taken(function):
     for signs in [[1], [-1], [1, -1, -1]][: 2 + mixes]:
         signed = xs.abs() * torch.tensor(signs).repeat(6 // len(signs))[:, None]
         compiled = assert_like_eager(function, [signed], compiled=compiled)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.unbind()[1],
+        lambda x: sum(x.unbind()),
+        lambda x: torch.stack(x.unbind(1)[::-1]),
+        lambda x: {"rows": list(x)}["rows"][-1],
+    ],
+)
+def test_pieces_of_a_tensor_whose_size_a_branch_chooses(use):
+    def function(x, y):
+        return use(x * 2 if x.sum() > 0 else y)
+
+    compiled = autodiff.jit(function, strict=True)
+    for sign in 1, -1:
+        x = (torch.rand(3, 4) * sign).requires_grad_()
+        assert_like_eager(function, [x, leaf(5, 4)], compiled=compiled)
