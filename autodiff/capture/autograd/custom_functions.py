@@ -151,15 +151,19 @@ class _Application:
         # `torch.compile` makes these to run its graphs, which read no Python state.
         self.is_generated = torch_private.is_generated_function(cls)
         overrides_vjp = cls.vjp is not torch.autograd.Function.vjp
-        self.backward = cls.vjp if overrides_vjp else cls.backward
+        self.backward = self._method("vjp" if overrides_vjp else "backward")
+
+    def _method(self, name: str) -> Any:
+        """It may be replaced between calls, as `backward` is for guided backpropagation."""
+        return (getattr if self.is_generated else self.tracer.host.attribute)(self.cls, name)
 
     def _forward(self) -> Any:
         call, cls = operator.call if self.is_generated else self.tracer.host.call, self.cls
         with torch.no_grad(), forward_mode.switched(False), self.tracer.resumed():
             if not torch_private.is_setup_context_defined(cls.setup_context):
-                return call(cls.forward, self.context, *self.args)
-            result = call(cls.forward, *self.args)
-            call(cls.setup_context, self.context, self.args, result)
+                return call(self._method("forward"), self.context, *self.args)
+            result = call(self._method("forward"), *self.args)
+            call(self._method("setup_context"), self.context, self.args, result)
             return result
 
     def _told_apart(self, results: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -267,7 +271,9 @@ class _Application:
                 with tracer.resumed():
                     pairs = zip(self.args, self.needs, strict=True)
                     given = [next(tangents) if needs else self._no_tangent(x) for x, needs in pairs]
-                    found = tracer.host.call_pure(self.cls.jvp, Context.holding(attributes), *given)
+                    found = tracer.host.call_pure(
+                        self._method("jvp"), Context.holding(attributes), *given
+                    )
                     found = _as_tuple(tracer.host.expose(found))
                 if len(found) != len(self.results):
                     raise RuntimeError(f"{self.cls.__name__}.jvp returns the wrong tangents")

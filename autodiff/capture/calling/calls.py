@@ -8,7 +8,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import nn, overrides
 
 from autodiff.capture.calling import (
     iterable_models,  # noqa: F401  (It adds to MODELS.)
@@ -141,16 +141,16 @@ def _call_function(capture: Capture, function: Any, args: Any, kwargs: dict[str,
         return function(*args, **kwargs)
     if id(code) in transform_models.BY_CODE:
         return transform_models.call_transformed(capture, function, args, kwargs)
+    if _wraps_optimiser_code(function) or _only_makes_overridable(function, module):
+        return call(capture, capture.attribute(function, "__wrapped__"), args, kwargs)
     if is_framework(module):
         replacement = capture.tracer.replacement(function)
         if replacement is not None:
             return replacement(*args, **kwargs)
         if _belongs_to_tracer(function, module):
-            return natives.call_torch(capture, function, args, kwargs)
+            return natives.call_traced(capture, function, args, kwargs)
         if module.startswith("autodiff.") and module != polyfills.__name__:
             return function(*args, **kwargs)
-    if _wraps_optimiser_code(function):
-        return call(capture, capture.attribute(function, "__wrapped__"), args, kwargs)
     if is_library_file(code.co_filename):
         result = natives.call_standard(capture, function, args, kwargs)
         if result is not NotImplemented:
@@ -181,11 +181,25 @@ def _wraps_optimiser_code(function: Any) -> bool:
     return isinstance(inner, types.FunctionType) and is_optimiser_file(inner.__code__.co_filename)
 
 
+def _only_makes_overridable(function: Any, module: str | None) -> bool:
+    """Whether this is what `wrap_torch_function` made of a function of the user's."""
+    return module == overrides.__name__ and not is_framework(function.__module__)
+
+
 def _belongs_to_tracer(function: Any, module: str) -> bool:
     if not module.startswith("torch"):
         return False
-    names = function.__code__.co_names
-    return "handle_torch_function" in names or module in natives.TRACED_MODULES
+    if "handle_torch_function" in function.__code__.co_names:
+        return True
+    # A decorator's wrapper, such as that of `autocast`, would run the user's function unseen.
+    is_wrapper = function.__closure__ and "__wrapped__" in vars(function)
+    return module in natives.TRACED_MODULES and not is_wrapper
+
+
+@models(*(getattr(overrides, f"has_torch_function{kind}") for kind in ("", "_unary", "_variadic")))
+def _has_torch_function(capture: Capture, *args: Any) -> Any:
+    """The tracer's mode would be handed the user's function, and run it unseen."""
+    return False if capture.in_user_code() else NotImplemented
 
 
 @models(torch_private.module_call)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import dis
 import logging
 import sys
 import threading
@@ -72,6 +73,30 @@ def call_torch(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any
     if kwargs:
         kwargs = {name: capture.expose(value) for name, value in kwargs.items()}
     return function(*map(capture.expose, args), **kwargs)
+
+
+@acts_for_user
+def call_traced(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Python code of torch's that runs as it is."""
+    if args and capture.external.owns(args[0]):
+        _guard_settings(capture, args[0])
+    result = call_torch(capture, function, args, kwargs)
+    if isinstance(result, types.FunctionType) and result.__closure__:
+        if result.__globals__ is function.__globals__:  # It is a decorator, and this is new.
+            capture.own_code.add(id(result.__code__))
+    return result
+
+
+def _guard_settings(capture: Capture, manager: Any) -> None:
+    """Of a context manager that is older than the call. What entering it stores is no setting."""
+    entries = [vars(cls).get("__enter__") for cls in type(manager).__mro__]
+    codes = [entry.__code__ for entry in entries if isinstance(entry, types.FunctionType)]
+    if not codes or (settings := capture.external.attributes_of(manager)) is None:
+        return
+    stored = {i.argval for c in codes for i in dis.get_instructions(c) if i.opname == "STORE_ATTR"}
+    for name, value in list(settings.items()):
+        if name not in stored and is_atom(value):
+            capture.key(capture.external.read(settings, name))
 
 
 def _has_cases(item: Any) -> bool:

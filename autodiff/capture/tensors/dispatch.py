@@ -242,6 +242,12 @@ def _attend(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
 
 
 def _trace_body(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def followed(item: Any) -> Any:
+        """The body runs unseen, but a function that it is given must not."""
+        is_callback = callable(item) and not isinstance(item, (type, torch.Tensor))
+        return functools.partial(tracer.host.call, item) if is_callback else item
+
+    args, kwargs = map(followed, args), {name: followed(item) for name, item in kwargs.items()}
     tracer.bodies.append(function)
     try:
         with tracer.resumed():

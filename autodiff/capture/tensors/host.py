@@ -60,6 +60,9 @@ class Host(Protocol):
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the user's Python as part of the capture."""
 
+    def attribute(self, item: Any, name: str) -> Any:
+        """`getattr`, with guards."""
+
     def call_pure(self, function: Callable[..., Any], *args: Any) -> Any:
         """As `call`, but if it changes Python state, undo that and raise `Unsupported`."""
 
