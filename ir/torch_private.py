@@ -113,6 +113,12 @@ def hidden_from_dynamo(function: Any) -> Any:
     return vars(function).get("__wrapped__") if hides or function.__code__ is _HIDING else None
 
 
+def starts_dynamo(function: Any) -> bool:
+    """Whether this is what `torch.compile` made of a function."""
+    is_dynamos = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    return is_dynamos and function.__code__.co_qualname.startswith("_TorchDynamoContext.__call__")
+
+
 def untagged(function: Any) -> Any:
     """A method of `nn.Module` as it was before `torch.compile` made it note each new instance."""
     if function.__globals__.get("__name__") != "torch._dynamo.mutation_guard":

@@ -26,6 +26,8 @@ def is_followed(function: types.FunctionType) -> bool:
     code, module = function.__code__, function.__globals__.get("__name__") or ""
     if is_compiler_file(code.co_filename):
         return False
+    if torch_private.starts_dynamo(function):  # It would trace the code that follows it.
+        return False
     if is_framework(module):
         return has_regions(function) or _is_wrapper(function)
     return not is_standard_file(code.co_filename) and module.partition(".")[0] != "numpy"

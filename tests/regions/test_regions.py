@@ -390,3 +390,13 @@ def test_regions_tell_explain_what_they_timed(monkeypatch):
     compiled = autodiff.jit(run)
     compiled(xs := torch.randn(40, 2))
     assert len(compiled.explain(xs).choices) > compiled.compilations > 0
+
+
+def test_a_function_under_torch_compile_is_called_as_it_is():
+    inner = torch.compile(lambda x: x.sin(), backend="eager")
+
+    def outer(x):
+        y = inner(x * 2)
+        return y + 1
+
+    assert_like_eager(outer, [torch.randn(3, requires_grad=True)], strict=False)
