@@ -271,6 +271,16 @@ def _format_fields(capture: Capture, template: str, /, *args: Any, **kwargs: Any
     return formatted(capture, str.format, template, *args, **kwargs)
 
 
+@models(dir)
+def _dir(capture: Capture, *args: Any) -> Any:
+    """As native code it gets guards on the object's own names, but not on those of classes."""
+    for item in args:
+        for cls in (item if isinstance(item, type) else type(item)).__mro__:
+            if attributes.is_users_class(capture, cls):
+                capture.external.guard_names(cls)
+    return NotImplemented
+
+
 @models(print)
 def _print(capture: Capture, *args: Any, **kwargs: Any) -> None:
     if kwargs.get("file") is None and id(vars(sys)) in capture.external.written:

@@ -50,7 +50,7 @@ _PURE_MODULES = {
 _IMPURE_NAMES = {
     *("open", "input", "exec", "eval", "breakpoint", "__import__", "locals", "globals", "fromfile"),
     *("tofile", "manual_seed", "seed", "initial_seed", "set_state", "get_state", "set_num_threads"),
-    *("from_file", "set_flush_denormal", *torch_private.GLOBAL_SETTERS),
+    *("dump", "proxy", "from_file", "set_flush_denormal", *torch_private.GLOBAL_SETTERS),
 }
 # These inspect classes and functions, which do not change, and are slow to follow line by line.
 _REFLECTIVE_MODULES = {"abc", "enum", "inspect", "typing", "importlib", "packaging"}
@@ -215,6 +215,8 @@ def call_standard(capture: Capture, function: Any, args: Any, kwargs: dict[str, 
         return draws.draw(capture, args[0], name, args[1:], kwargs)
     if name in _LOGGING and package == "logging":
         return capture.replay(function, args, kwargs)
+    if package == "logging" and name.startswith(("set", "add", "remove", "disable", "basic")):
+        raise NeedsPython(f"`{name}` must keep its order with what is logged")
     if args and isinstance(args[0], logging.Logger) and name.endswith("_once"):
         return capture.replay(function, args, kwargs)
     if package in _IMPURE_MODULES or module in ("torch.random", "torch.serialization"):
@@ -224,6 +226,9 @@ def call_standard(capture: Capture, function: Any, args: Any, kwargs: dict[str, 
         return _ask_each_call(capture, function, args, kwargs)
     if package in ("numpy", "re"):
         return opaque.call_pure(capture, function, args, kwargs, wants_numbers=True)
+    if package == "typing" and name == "__call__":  # `Box[int](...)` runs the class's own code.
+        capture.external.fix(args[0], "a generic class")
+        return NotImplemented
     if package in _REFLECTIVE_MODULES or (module == "collections" and name == "namedtuple"):
         with capture.tracer.suspended():
             return function(

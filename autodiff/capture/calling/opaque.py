@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import copy
+import operator
 import threading
 import types
 import weakref
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from autodiff.capture.blame import NeedsPython
 from autodiff.capture.calling import unseen_loops
 from autodiff.capture.control.lists.segments import has_runs
 from autodiff.capture.faults import acts_for_user
@@ -30,9 +32,19 @@ _IMPURE_MODULES = {
     *("logging", "subprocess", "warnings", "_warnings", "sys"),
 }
 _IMPURE_NAMES = {"print", "open", "input", "exec", "eval", "manual_seed", "set_default_dtype"}
+_IMPURE_IN_NUMPY = {
+    *("load", "loadtxt", "genfromtxt", "fromregex", "open_memmap", "seterr", "set_printoptions"),
+    *("save", "savetxt", "savez", "savez_compressed", "memmap"),
+}
 _HIDDEN_STATE: Any = (threading.local, contextvars.ContextVar, *weakref.ProxyTypes)
 _MUTABLE = (dict, *places.UNKEYED)
 _BUFFERS = (np.ndarray, bytearray)
+_CALLED = (types.FunctionType, types.MethodType, torch.nn.Module)
+# These would describe the stand-in that a callable is otherwise given as.
+_ONLY_LOOKING = {
+    *map(id, (dir, ascii, np.iterable, np.ndim, np.size, np.shape)),
+    *map(id, (operator.not_, operator.countOf, operator.indexOf, operator.length_hint)),
+}
 _TYPE_TESTS = {"isinstance", "type"}
 
 
@@ -154,6 +166,8 @@ class Reach:
                 self._read(item, True)
                 if item is np and "random" in names:
                     self._refuse_impure("numpy.random")
+                if item is np and (impure := names & _IMPURE_IN_NUMPY):
+                    raise Unsupported(f"code with no source uses `numpy.{min(impure)}`")
                 if isinstance(item, types.ModuleType) and is_new:
                     if not is_library_file(getattr(item, "__file__", None) or "<frozen>"):
                         self._scope(vars(item), names)
@@ -210,17 +224,23 @@ def call_pure(
     capture: Capture, callee: Any, args: Any, kwargs: dict[str, Any], wants_numbers: bool = False
 ) -> Any:
     """Native code that touches only its arguments, and may call those that are functions."""
+    is_numpy = (getattr(callee, "__module__", None) or "").startswith("numpy")
+    name = getattr(callee, "__qualname__", "").partition(".")[0]
+    if is_numpy and name in _IMPURE_IN_NUMPY:
+        raise NeedsPython(f"`{name}` from `numpy` uses a file, or changes a setting")
     if wants_numbers and not kwargs and (found := _of_the_step(capture, callee, args)) is not None:
         return found
     reach, copies = Reach(capture), containers.Copies(capture)
     wants_numbers = wants_numbers or any(isinstance(arg, (str, bytes)) for arg in args[:1])
+    may_call = id(callee) not in _ONLY_LOOKING
     buffers: list[tuple[Any, Any]] = []
     called = (type,) if getattr(callee, "__module__", None) == "itertools" else ()
 
     def plain(item: Any) -> Any:
         if isinstance(item, Number) and wants_numbers:
             return item.specialize()
-        if not isinstance(item, (types.FunctionType, type)):
+        # NumPy also calls the functions in a list, as `piecewise` does.
+        if not isinstance(item, type if is_numpy else (types.FunctionType, type)):
             reach.visit(item)
         buffer = item.base if isinstance(item, np.flatiter) else item
         if isinstance(buffer, _BUFFERS) and _is_older(capture, buffer):
@@ -228,7 +248,7 @@ def call_pure(
         return capture.concrete(item)
 
     def prepared(item: Any) -> Any:
-        if isinstance(item, (types.FunctionType, types.MethodType, torch.nn.Module, *called)):
+        if may_call and isinstance(item, (*_CALLED, *called)):
             return copies.note(item, capture.callback(item))
         return copies.expose(item, plain)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -205,7 +206,8 @@ def new_tensor(
 
 @handles("Tensor.new")
 def new(tracer: Tracer, x: torch.Tensor, *args: Any) -> Any:
-    if len(args) == 1 and (type(args[0]) in (list, tuple) or hasattr(args[0], "flags")):
+    is_contents = len(args) == 1 and isinstance(args[0], (Sequence, np.ndarray))
+    if is_contents and type(args[0]) is not torch.Size:
         return new_tensor(tracer, x, args[0])
     if any(isinstance(arg, torch.Tensor) for arg in args):
         kinds = [tracer.type_of(each) for each in (x, *args) if isinstance(each, torch.Tensor)]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import functools
+import logging
 import threading
 import types
 import weakref
@@ -52,6 +54,10 @@ def get_attribute(capture: Capture, item: Any, name: str) -> Any:
         return _of_tensor(capture, item, name)
     if isinstance(item, types.ModuleType):
         return _of_module(capture, item, name)
+    if isinstance(item, enum.Enum) and cls not in capture.own_classes:
+        capture.external.fix(item, f"{cls.__name__}.{item._name_}")  # However it was found.
+        if name == "value" and places.class_attribute(cls, name) is vars(enum.Enum)[name]:
+            name = "_value_"
     if cls is super:
         return _of_super(capture, item, name)
     if isinstance(item, _FORWARDING) and (source := capture.external.source_of(item)):
@@ -148,7 +154,8 @@ def class_member(capture: Capture, order: tuple[type, ...], name: str) -> Any:
         member = owner.__dict__.get(name, MISSING)
         is_older = owner not in capture.own_classes
         is_data = member is not MISSING and not hasattr(type(member), "__get__")
-        if _is_users(capture, owner) or (is_older and is_data):
+        is_forward = name == "forward" and member is not MISSING  # Even torch's is replaced.
+        if is_users_class(capture, owner) or (is_older and (is_data or is_forward)):
             capture.external.fix(owner, owner.__name__)
             member = capture.external.read(owner, name, capture.in_user_code())
         elif is_older and isinstance(member, types.FunctionType):
@@ -158,7 +165,7 @@ def class_member(capture: Capture, order: tuple[type, ...], name: str) -> Any:
     return MISSING
 
 
-def _is_users(capture: Capture, cls: type) -> bool:
+def is_users_class(capture: Capture, cls: type) -> bool:
     """Whether the class is older than the call, and may be changed between calls."""
     is_trusted = not places.is_python_class(cls) or is_framework(cls.__module__)
     return not is_trusted and cls not in capture.own_classes
@@ -216,7 +223,7 @@ def _bind(capture: Capture, member: Any, item: Any, cls: type, name: str) -> Any
 
 
 def _of_class(capture: Capture, cls: type, name: str) -> Any:
-    if name == "__dict__" and _is_users(capture, cls):
+    if name == "__dict__" and is_users_class(capture, cls):
         source = capture.external.fix(cls, cls.__name__)
         return capture.external.track(vars(cls), f"{source.code}.__dict__", f"vars({source.path})")
     meta = places.class_attribute(type(cls), name)
@@ -291,6 +298,8 @@ def default_store(capture: Capture, item: Any, name: str, value: Any = MISSING) 
         external.fix(item, item.__name__)
     if isinstance(item, _FORWARDING):
         raise Unsupported(f"setting `{name}` of a {cls.__name__} cannot be replayed")
+    if isinstance(item, logging.Filterer) and external.owns(item):  # A logger, or a handler.
+        raise Unsupported(f"setting `{name}` must keep its order with what is logged")
     if isinstance(item, type):
         external.write(item, name, value)
     elif _is_slot(member, cls, name):

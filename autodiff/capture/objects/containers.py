@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -437,7 +437,8 @@ def expose(
     container that is replaced, and its copy.
     """
     if isinstance(item, torch.Size) or places.base_of(item) is None:
-        opaque.guard_for(capture, item, "__index__")
+        as_sequence = ["__getitem__"] if isinstance(item, Sequence) else []  # As `UserList` is.
+        opaque.guard_for(capture, item, "__index__", "__float__", *as_sequence)
         return visit(item)
     if id(item) in seen:
         return seen[id(item)]

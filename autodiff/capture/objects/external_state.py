@@ -209,6 +209,11 @@ class ExternalState(Tracker):
         self.guards.require(f"len({code}) == {len(original)}", f"`{path}` changed its length")
         return [self._track_place(holder, at, item, dynamic) for at, item in enumerate(original)]
 
+    def guard_names(self, cls: type) -> None:
+        code, path = self.fix(cls, cls.__name__)
+        names = self.guards.constant(set(self._original_contents(cls)))
+        self.guards.require(f"{code}.__dict__.keys() == {names}", f"`{path}` changed")
+
     def _fix_key(self, key: Any, path: str) -> str:
         return self.fix(key, f"a key of {path}").code
 

@@ -183,6 +183,8 @@ def identical(capture: Capture, left: Any, right: Any) -> Any:
     for number, other in ((left, right), (right, left)):
         if isinstance(number, Number) and number is not other:
             return capture.visible_type(other) is number.python_type and number == other
+    if (known := capture.external.are_one_tuple(left, right)) is not None:
+        return known
     if left is not right and type(left) is type(right) and not is_same(left, right):
         first, second = capture.external.source_of(left), capture.external.source_of(right)
         names = capture.external.guards.names

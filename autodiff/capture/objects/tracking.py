@@ -9,6 +9,7 @@ from __future__ import annotations
 import array
 import datetime
 import decimal
+import itertools
 import math
 import operator
 import re
@@ -47,6 +48,8 @@ class Tracker(Sealed):
         self.arrays: list[tuple[np.ndarray, np.ndarray]] = []  # Each with a copy of it as it was.
         self._sources: dict[int, tuple[Any, Source]] = {}
         self._hashed: dict[int, Source] = {}
+        # By the identity of a tuple as capture holds it: the real one, and each place that has it.
+        self._tuples: dict[int, tuple[Any, list[str]]] = {}
 
     def source_of(self, item: Any) -> Source | None:
         found = self._sources.get(id(item))
@@ -113,7 +116,19 @@ class Tracker(Sealed):
             for child, step in zip(children, steps, strict=True)
         ]
         same = all(new is old for new, old in zip(seen, children, strict=True))
-        return value if same else assemble(form, seen)
+        held = value if same else assemble(form, seen)
+        self._tuples.setdefault(id(held), (value, []))[1].append(variable)
+        return held
+
+    def are_one_tuple(self, left: Any, right: Any) -> bool | None:
+        """`is`, with guards, if both are tuples older than the call. Those have no `Source`."""
+        if id(left) not in self._tuples or id(right) not in self._tuples:
+            return None
+        (first, codes), (second, others) = self._tuples[id(left)], self._tuples[id(right)]
+        for code, other in itertools.product(codes, others):
+            test = f"{code} {'is' if first is second else 'is not'} {other}"
+            self.guards.require(test, "whether two tuples are one object changed")
+        return first is second
 
     def _track_object(self, value: Any, variable: str, path: str) -> None:
         guards, changed = self.guards, f"`{path}` changed"
