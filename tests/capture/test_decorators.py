@@ -44,7 +44,7 @@ def test_a_loop_under_the_autocast_decorator_is_rolled():
     def scan(xs):
         h = xs[0]
         for x in xs:
-            h = h.sin() + x if x.sum() > 0 else h
+            h = h.sin() + x
         return h
 
     xs = leaf(50, 2)

@@ -139,8 +139,8 @@ def test_numpys_files_are_read_and_written_in_each_call(tmp_path):
 
 @scenario(strict=False)
 def test_a_logger_that_is_silenced_for_a_while(jit):
-    logger, stream = logging.Logger("silenced"), io.StringIO()
-    logger.addHandler(logging.StreamHandler(stream))
+    logger, stream = logging.getLogger(f"{__name__}.silenced"), io.StringIO()
+    logger.handlers, logger.disabled = [logging.StreamHandler(stream)], False
 
     def by_level(x):
         logger.setLevel(logging.ERROR)
@@ -149,9 +149,10 @@ def test_a_logger_that_is_silenced_for_a_while(jit):
         return x + 1
 
     def by_switch(x):
+        logger.disabled = True
+        logger.warning("hidden")
         logger.disabled = False
         logger.warning("shown")
-        logger.disabled = True
         return x + 1
 
     for compiled in map(jit, (by_level, by_switch)):
