@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.capture.scenarios import scenario
 from tests.oracle import assert_like_eager
@@ -158,3 +159,59 @@ def test_a_logger_that_is_silenced_for_a_while(jit):
     for compiled in map(jit, (by_level, by_switch)):
         compiled(X), compiled(X)
     return stream.getvalue()
+
+
+@scenario
+def test_a_registry_that_is_a_class(jit):
+    table = {}
+
+    class Lookup(type):
+        def __getitem__(cls, name):
+            return table[name]
+
+    class ByMetaclass(metaclass=Lookup):
+        pass
+
+    class ByMethod:
+        def __class_getitem__(cls, name):
+            return table[name]
+
+    compiled = jit(lambda x: ByMetaclass["first"](x) + ByMethod["second"](x))
+    sin, cos = torch.sin, torch.cos
+    return [compiled(X) for table["first"], table["second"] in ((sin, sin), (cos, sin), (cos, cos))]
+
+
+@scenario
+def test_a_function_mode_that_the_call_enters(jit):
+    class Scaled(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            names.append(function.__name__)
+            return function(*args, **(kwargs or {})) * self.by
+
+    @jit
+    def under_mode(x):
+        with mode:
+            for _ in range(6):
+                x = x.sin() + X
+        return x
+
+    mode, names = Scaled(), []
+    return [under_mode(X) for mode.by in (0.5, 0.75)], names
+
+
+@scenario(strict=False)
+def test_a_dispatch_mode_that_the_call_enters(jit):
+    @jit
+    def counted(x):
+        y = x.sin()
+        with FlopCounterMode(display=False) as counter:
+            z = y[:, None] @ y[None]
+        return z + 1, counter.get_total_flops()
+
+    return counted(X), counted(X)
+
+
+@scenario
+def test_a_float_whose_type_torch_asks_for(jit):
+    compiled = jit(lambda x, power: nn.functional.lp_pool1d(x[None], power, 2))
+    return [compiled(X, power) for power in (2.0, 4.0, float("inf"))]

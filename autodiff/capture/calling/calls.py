@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn, overrides
 
+from autodiff.capture.blame import NeedsPython
 from autodiff.capture.calling import (
     iterable_models,  # noqa: F401  (It adds to MODELS.)
     list_models,  # noqa: F401  (So does this.)
@@ -194,6 +195,25 @@ def _belongs_to_tracer(function: Any, module: str) -> bool:
     # A decorator's wrapper, such as that of `autocast`, would run the user's function unseen.
     is_wrapper = function.__closure__ and "__wrapped__" in vars(function)
     return module in natives.TRACED_MODULES and not is_wrapper
+
+
+@models(torch_private.TorchDispatchMode.__enter__)
+def _enter_dispatch_mode(capture: Capture, mode: Any) -> None:
+    raise NeedsPython(f"a `{type(mode).__name__}` must see each of torch's ops")
+
+
+@models(overrides.TorchFunctionMode.__enter__)
+def _enter_function_mode(capture: Capture, mode: Any) -> Any:
+    """Torch would call the mode unseen. Its `__exit__` takes off whichever mode is on top."""
+
+    class Followed(overrides.TorchFunctionMode):
+        def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:
+            return capture.call_method(mode, "__torch_function__", *args, **kwargs)
+
+    if is_framework(type(mode).__module__):
+        return NotImplemented
+    Followed().__enter__()
+    return mode
 
 
 @models(*(getattr(overrides, f"has_torch_function{kind}") for kind in ("", "_unary", "_variadic")))

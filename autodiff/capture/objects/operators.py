@@ -29,6 +29,7 @@ from autodiff.capture.objects.ranges import Range
 from autodiff.capture.objects.steps import is_number_array
 from autodiff.capture.objects.structure import ATOMS, is_same
 from autodiff.capture.objects.text import Text
+from autodiff.capture.origins import is_framework
 
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
@@ -258,12 +259,22 @@ def get_item(capture: Capture, owner: Any, key: Any) -> Any:
         return _array_item(capture, owner, ranges.as_index(capture, key))
     if type(owner) in (list, tuple, dict):
         return containers.call_method(capture, "__getitem__", owner, key)
+    if isinstance(owner, type):  # A registry may be a class.
+        if _is_users(places.class_attribute(type(owner), "__getitem__")):
+            return capture.call_method(owner, "__getitem__", key)
+        if not _overrides(owner, "__getitem__"):
+            if _is_users(getattr(getattr(owner, "__class_getitem__", None), "__func__", None)):
+                return capture.call(capture.attribute(owner, "__class_getitem__"), key)
     if isinstance(owner, (torch.Size, str, range, type, Text)) or not hasattr(owner, "__getitem__"):
         return capture.concrete(owner)[key]
     if isinstance(key, Number) and _overrides(owner, "__getitem__"):
         if isinstance(owner, torch.nn.Module):
             key = key.specialize()
     return capture.call_method(owner, "__getitem__", key)
+
+
+def _is_users(method: Any) -> bool:
+    return isinstance(method, types.FunctionType) and not is_framework(method.__module__)
 
 
 def _array_item(capture: Capture, array: np.ndarray, index: Any) -> Any:

@@ -256,11 +256,18 @@ def _trace_body(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]
         tracer.bodies.pop()
 
 
+def _isinstance(item: Any, classes: Any) -> bool:
+    """A float that is a variable is still a float, as `lp_pool1d` asks of its exponent."""
+    is_number = isinstance(item, Number) and issubclass(item.python_type, classes)
+    return is_number or isinstance(item, classes)
+
+
 @functools.cache
 def _without_dispatch(function: types.FunctionType) -> types.FunctionType:
     """A copy of the function that runs its body, where the original would hand us the call."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     names = {**function.__globals__, **dict.fromkeys(checks, lambda *_: False)}
+    names["isinstance"] = _isinstance
     copy = types.FunctionType(
         function.__code__, names, function.__name__, function.__defaults__, function.__closure__
     )
