@@ -215,3 +215,47 @@ def test_a_dispatch_mode_that_the_call_enters(jit):
 def test_a_float_whose_type_torch_asks_for(jit):
     compiled = jit(lambda x, power: nn.functional.lp_pool1d(x[None], power, 2))
     return [compiled(X, power) for power in (2.0, 4.0, float("inf"))]
+
+
+NO_SOURCE = """
+import collections, enum, weakref
+
+class Registry(type):
+    def __getitem__(cls, name): return table[name]
+class Scales(metaclass=Registry): pass
+class Sized:
+    def __class_getitem__(cls, name): return table[name]
+class Base: scale = 2
+class Config(Base): pass
+class Preset(enum.Enum): SMALL = Config()
+def helper(): return 2
+def other(): return 3
+
+table, config = {"scale": 2}, Config()
+first, second = torch.ones(3), torch.ones(3)
+link, counts = weakref.ref(config), collections.defaultdict(helper)
+"""
+
+
+@pytest.mark.parametrize(
+    ("read", "change"),
+    [
+        ("len({first, second})", "second = first"),
+        ("getattr(first, 'scale', 2)", "first.scale = 3"),
+        ("first * isinstance(first, nn.Parameter)", "first = nn.Parameter(first, False)"),
+        ("config.scale", "Config.scale = 3"),
+        ("getattr(helper, 'scale', 2)", "helper.scale = 3"),
+        ("helper()", "helper.__code__ = other.__code__"),
+        ("link().scale", "config.scale = 3"),
+        ("counts.copy()['new']", "counts.default_factory = other"),
+        ("Preset.SMALL.value.scale", "Preset.SMALL.value.scale = 3"),
+        ("Scales['scale']", "table['scale'] = 3"),
+        ("Sized['scale']", "table['scale'] = 3"),
+    ],
+)
+def test_what_a_function_without_source_can_reach(read, change):
+    scope = {"__name__": "typed_in", "torch": torch, "nn": nn}
+    exec(f"{NO_SOURCE}\ndef scaled(x): return x * {read}", scope)
+    compiled = assert_like_eager(scope["scaled"], [X])
+    exec(change, scope)
+    assert_like_eager(scope["scaled"], [X], compiled=compiled)

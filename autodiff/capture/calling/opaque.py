@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
 import copy
+import enum
 import operator
 import threading
 import types
@@ -31,7 +33,10 @@ _IMPURE_MODULES = {
     *("random", "_random", "time", "os", "posix", "io", "_io", "secrets", "uuid", "datetime"),
     *("logging", "subprocess", "warnings", "_warnings", "sys"),
 }
-_IMPURE_NAMES = {"print", "open", "input", "exec", "eval", "manual_seed", "set_default_dtype"}
+_IMPURE_NAMES = {
+    *("print", "open", "input", "exec", "eval", "globals"),
+    *("manual_seed", "set_rng_state", "set_default_dtype"),
+}
 _IMPURE_IN_NUMPY = {
     *("load", "loadtxt", "genfromtxt", "fromregex", "open_memmap", "seterr", "set_printoptions"),
     *("save", "savetxt", "savez", "savez_compressed", "memmap"),
@@ -56,19 +61,18 @@ class Reach:
         self.names: set[str] = set()
         self.looping: set[types.CodeType] = set()
         self.holders: list[tuple[Any, Any]] = []
+        self.tensors: list[torch.Tensor] = []  # Those older than the call.
         self._seen: dict[int, Any] = {}
 
     def visit(self, item: Any) -> None:
-        if (
-            is_atom(item)
-            or isinstance(item, (torch.Tensor, Record, Sealed))
-            or id(item) in self._seen
-        ):
+        if is_atom(item) or isinstance(item, (Record, Sealed)) or id(item) in self._seen:
             return
         self._seen[id(item)] = item
         if isinstance(item, Number):
             return
-        if isinstance(item, types.FunctionType):
+        if isinstance(item, torch.Tensor):
+            self.tensors += [item] if self.external.owns(item) else []
+        elif isinstance(item, types.FunctionType):
             self._function(item)
         elif isinstance(item, type):
             self._class(item)
@@ -81,8 +85,22 @@ class Reach:
             self.visit(item.__self__)
         elif hasattr(type(item), "__next__"):
             self.capture.advance(item)
+        elif isinstance(item, enum.Enum):
+            self._member(item)
         elif not isinstance(item, FIXED):
             self._object(item)
+
+    def visit_tensors(self) -> None:
+        """Python code may also read their attributes, and ask which of them are one."""
+        for tensor in self.tensors:  # It may grow.
+            self.external.hashed(tensor)
+            self._holder(self.external.attributes_of(tensor))
+            if self.names & _TYPE_TESTS:
+                self.external.guard_type(tensor)
+
+    def _member(self, member: enum.Enum) -> None:
+        if not is_atom(vars(member).get("_value_")):
+            self._read(self.capture.attribute(member, "_value_"), True)
 
     def _refuse_impure(self, module: str) -> None:
         if module.partition(".")[0] in _IMPURE_MODULES or module.startswith("numpy.random"):
@@ -124,17 +142,21 @@ class Reach:
         if hasattr(item, "keywords") and take_apart(item) is not None:
             for name in ("func", "args", "keywords"):
                 self._read(self.capture.attribute(item, name), True)
+        if isinstance(item, collections.defaultdict):
+            self.visit(self.capture.attribute(item, "default_factory"))
+        if type(item) is weakref.ref:
+            self.visit(self.capture.call(item) if self.external.owns(item) else item())
         self.visit(cls)
 
     def _class(self, cls: type) -> None:
+        self.visit(type(cls))
         for owner in cls.__mro__:
             if places.is_python_class(owner) and not is_framework(owner.__module__):
-                self.external.fix(owner, owner.__name__)
+                self.external.guard_names(owner)
                 self.holders.append((owner, places.contents(owner)))
                 for name, member in list(vars(owner).items()):
-                    if not name.startswith(("__", "_abc")) or isinstance(
-                        member, types.FunctionType
-                    ):
+                    is_method = isinstance(member, (types.FunctionType, staticmethod, classmethod))
+                    if is_method or not name.startswith(("__", "_abc")):
                         self._read(self.external.read(owner, name), True)
 
     def _function(self, function: Any) -> None:
@@ -144,6 +166,9 @@ class Reach:
             if is_framework(function.__module__) or not function.__closure__:
                 return
         source = external.source_of(function)
+        if source is not None and not is_library_file(code.co_filename):
+            external.track(code, f"{source.code}.__code__", source.path)
+            self._holder(external.attributes_of(function))
         for at, cell in enumerate(function.__closure__ or ()):
             if source is not None:
                 external.register(cell, f"{source.code}.__closure__[{at}]", code.co_freevars[at])
@@ -203,6 +228,7 @@ def call_without_source(capture: Capture, function: Any, args: Any, kwargs: dict
     capture.has_run_unseen_code = True
     reach = Reach(capture)
     reach.visit((function, args, kwargs))
+    reach.visit_tensors()
 
     def plain(item: Any) -> Any:
         tested = isinstance(item, Number) and reach.names & _TYPE_TESTS

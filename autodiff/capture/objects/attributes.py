@@ -55,7 +55,7 @@ def get_attribute(capture: Capture, item: Any, name: str) -> Any:
     if isinstance(item, types.ModuleType):
         return _of_module(capture, item, name)
     if isinstance(item, enum.Enum) and cls not in capture.own_classes:
-        capture.external.fix(item, f"{cls.__name__}.{item._name_}")  # However it was found.
+        capture.external.fix(item, f"a {cls.__name__}")  # However it was found.
         if name == "value" and places.class_attribute(cls, name) is vars(enum.Enum)[name]:
             name = "_value_"
     if cls is super:
