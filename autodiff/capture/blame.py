@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import itertools
 import os
+import sys
 import types
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from attrs import evolve, frozen
 
@@ -42,6 +43,7 @@ class Progress(NamedTuple):
     function: Any
     line: int
     column: int
+    callee: Any  # None, unless the source spells out a call there.
 
 
 @frozen
@@ -87,6 +89,20 @@ def _without_frames(error: Exception) -> Exception | None:
         return None
 
 
+def _callee(link: types.TracebackType | None) -> Any:
+    if link is None or link.tb_frame.f_code.co_qualname != "Capture.call":
+        return None
+    return link.tb_frame.f_locals["callee"]
+
+
+def calls_under_way() -> tuple[Progress, ...]:
+    link, frame = None, cast(types.FrameType | None, sys._getframe(1))
+    while frame is not None:
+        link = types.TracebackType(link, frame, frame.f_lasti, frame.f_lineno or 0)
+        frame = frame.f_back
+    return blame_for(Exception().with_traceback(link), "").calls
+
+
 def blame_for(error: BaseException, reason: str) -> Blame:
     calls: dict[int, Progress] = {}  # By the hooks, which all the parts of one call share.
     chain: dict[int, Location] = {}
@@ -98,7 +114,8 @@ def blame_for(error: BaseException, reason: str) -> Blame:
             code, function = original_of(hooks.function.__code__), hooks.function
             spans = frame.f_code.co_positions()
             _, _, column, _ = next(itertools.islice(spans, link.tb_lasti // 2, None))
-            calls[id(hooks)] = Progress(code, function, link.tb_lineno, column or 0)
+            callee = _callee(link.tb_next)
+            calls[id(hooks)] = Progress(code, function, link.tb_lineno, column or 0, callee)
         location = Location(innermost, link.tb_lineno)
         is_plumbing = is_compiler_file(innermost) or is_framework(frame.f_globals.get("__name__"))
         if not is_plumbing and (location.text or not chain):

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
+from autodiff.capture.blame import Progress, calls_under_way
 from autodiff.capture.memory.storage import Storage
 from autodiff.capture.numbers.numpy_scalars import type_of
 from autodiff.capture.numbers.proxies import Number, as_numpy
@@ -27,11 +28,18 @@ from autodiff.ir import ops
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
 
-Variants = Mapping[CodeType, CodeType]
-"""For a function's code, the same with some statements deferred."""
-
 _MOST_KINDS = 12
 _MOST_PEELED = 6
+
+
+class Variants(NamedTuple):
+    """For a function's code, the same with some statements deferred.
+
+    To take a step again, Python must leave those out. It can only in calls that it `follows`.
+    """
+
+    codes: Mapping[CodeType, CodeType]
+    follows: Callable[[Sequence[Progress]], bool]
 
 
 class Boxed(Sealed):
@@ -126,6 +134,8 @@ class Deferral:
             raise Unsupported("only what Python does might end a `while` loop")
         if capture.tracer.autograd.backward_depth or capture.modes() != (capture.tracer.ambient, 0):
             raise Unsupported("a statement runs in another mode than its loop")
+        if not self.variants.follows(calls_under_way()):
+            raise Unsupported("Python would come to a statement by a call that it does not follow")
         if updated is not None and not isinstance(values[updated], Boxed):
             raise Unsupported("a statement assigns a variable")
         fixed = [value if capture.external.owns(value) else places.MISSING for value in values]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Hashable, Sequence
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from autodiff.capture.compiling import Captured
@@ -87,9 +88,12 @@ class Chunk(Region):
         return frozenset(self.excerpt.inputs) - self.plan.outline.mentioned(used) - _invented(used)
 
     @functools.cached_property
-    def variants(self) -> Variants | None:
+    def _marked_codes(self) -> dict[CodeType, CodeType]:
         others = {one.plan for one in self.postponed} - {self.plan}
         return {plan.outline.code: variant_of(plan.outline, self._marked(plan)) for plan in others}
+
+    def variants(self, activation: Activation) -> Variants | None:
+        return Variants(self._marked_codes, activation.driver.follows)
 
     def _varying_numbers(self, args: Any, change: str, earlier: Sequence[str]) -> None:
         return None

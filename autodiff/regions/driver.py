@@ -8,6 +8,7 @@ region, no effect of an earlier one is repeated.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType
 from typing import Any
@@ -112,6 +113,18 @@ class Driver:
         plans = ((self._plan_of(call.code, call.function), call) for call in calls)
         found = ((plan, plan.outline.at(call.line, call.column)) for plan, call in plans if plan)
         return [(plan, statement) for plan, statement in found if statement is not None]
+
+    def follows(self, calls: Sequence[Progress]) -> bool:
+        """Whether Python would make none of these calls unseen, as it does that of a property."""
+
+        def follow(function: FunctionType) -> Any:
+            return function if self._plan_of(function.__code__, function) is None else follow
+
+        return all(
+            callees.resolve(self, outer.callee, follow) is not outer.callee
+            and self._plan_of(inner.code, inner.function) is not None
+            for outer, inner in itertools.pairwise(calls)
+        )
 
     def scopes_at(self, calls: Sequence[Progress]) -> dict[Any, dict[str, Any]]:
         return {self._plan_of(c.code, c.function): c.function.__globals__ for c in calls}

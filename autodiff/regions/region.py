@@ -191,7 +191,8 @@ class Region:
         self._captures += 1
         variant.changes += [change] if change else []
         with versions.capturing():
-            options = CaptureOptions(self.variants, self.takes_every_arm, is_region=True)
+            variants = self.variants(activation)
+            options = CaptureOptions(variants, self.takes_every_arm, is_region=True)
             captured = capture_call(operator.call, args, {}, self.history, guesses, options)
             version = self._compile(activation, captured)
         if isinstance(version, Version):
@@ -213,8 +214,7 @@ class Region:
                     return name
         return None
 
-    @property
-    def variants(self) -> Variants | None:
+    def variants(self, activation: Activation) -> Variants | None:
         return None
 
     def is_worthwhile(self, activation: Activation, captured: Captured, graph: Graph) -> bool:

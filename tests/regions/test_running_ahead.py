@@ -1,7 +1,9 @@
 """A loop stays rolled although Python has a part in each of its steps."""
 
+import functools
 import io
 import logging
+import operator
 import runpy
 import time
 import types
@@ -147,6 +149,68 @@ def test_an_exception_leaves_the_state_of_its_own_step():
         return run, lambda: vars(state)
 
     assert_same_failure(make, ValueError)
+
+
+def doubled(h):
+    tell("doubled")
+    return h * 2
+
+
+class Doubler:
+    def __init__(self, h):
+        self.h = h
+
+    @property
+    def twice(self):
+        return doubled(self.h)
+
+    def __neg__(self):
+        return doubled(self.h)
+
+    def __iter__(self):
+        yield doubled(self.h)
+
+
+class Hooked(torch.nn.Identity):
+    def __init__(self):
+        super().__init__()
+        self.register_forward_hook(self.doubles)
+
+    @staticmethod
+    def doubles(module, args, result):
+        return doubled(result)
+
+
+hooked = Hooked()
+
+
+@pytest.mark.filterwarnings(LEFT_TO_PYTHON)
+@pytest.mark.parametrize(
+    ("twice", "stays_rolled"),
+    [
+        (doubled, True),
+        (hooked, True),
+        (operator.attrgetter("twice"), False),
+        (operator.neg, False),
+        (sum, False),
+    ],
+)
+def test_a_step_that_is_taken_again_repeats_no_effect(twice, stays_rolled):
+    def check(t):
+        tell(t)
+        if t == 17:
+            raise ValueError("stop")
+
+    def run(h, steps):
+        for t in range(steps):
+            h = doubled(h).sin()
+            h = twice(h if stays_rolled else Doubler(h)).sin()
+            check(t)
+        return h
+
+    assert_same_failure(lambda: (functools.partial(run, torch.ones(3), 40), list), ValueError)
+    h = leaf(3)
+    assert any(loops_of(assert_same_effects(run, h, 12, strict=False), h, 12)) == stays_rolled
 
 
 @pytest.mark.filterwarnings(LEFT_TO_PYTHON)

@@ -33,8 +33,8 @@ def instrumented(
 ) -> Any:
     """For a call with `given` positional arguments. `push` takes a pushing generator's items."""
     code, external = function.__code__, capture.external
-    if capture.deferral is not None and push is None and code in capture.deferral.variants:
-        rewritten = rewrite_once(capture.deferral.variants[code]) or rewritten
+    if capture.deferral is not None and push is None and code in capture.deferral.variants.codes:
+        rewritten = rewrite_once(capture.deferral.variants.codes[code]) or rewritten
     capture.own_code |= rewritten.defines
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     defaults, keyword_defaults = function.__defaults__, function.__kwdefaults__
