@@ -244,6 +244,9 @@ def capture_graph(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> G
         captured = capture_call(function, args, kwargs, History())
     if isinstance(captured.error, (Unsupported, UndecidableError)):
         raise CompileError(str(captured.blame))
+    if captured.error is not None and captured.has_picked_arms:
+        hint = "That may be on a path which this call does not take: a branch was guessed."
+        raise CompileError(f"{captured.blame}\n{hint}") from captured.error
     if captured.error is not None:
         raise located(captured.error, captured.location)
     assert captured.program is not None

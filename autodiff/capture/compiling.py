@@ -52,6 +52,7 @@ class Captured:
     error: BaseException | None = None
     location: Location | None = None
     has_started: bool = False  # Whether torch's own state let capture begin.
+    has_picked_arms: bool = False  # Then an error may be of a path that the call does not take.
     lists_feeding_items: bool = False
     bugs: list[BaseException] = Factory(list)
 
@@ -147,6 +148,7 @@ def _attempt(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any])
         captured.error = stand_in.with_traceback(error.__traceback__)
     finally:
         capture.end()
+    captured.has_picked_arms = bool(capture.arms_picked)
     capture.external.guard_unused_tensors()
     capture.guards.extend(tracer.guards())
     return captured

@@ -29,3 +29,12 @@ def test_the_arm_after_which_the_function_raises_is_left_out(function):
     with pytest.raises(IndexError, match="Dimension out of range"):
         compiled(-x)
     assert_like_eager(function, [x], compiled=compiled)
+
+
+def test_trace_does_not_raise_the_error_of_a_guessed_path_as_the_calls_own():
+    def function(x):
+        y = rows_or_total(x) + total_or_rows(x)
+        return y * y.detach().numpy().max()
+
+    with pytest.raises(autodiff.CompileError, match="a branch was guessed"):
+        autodiff.trace(function, torch.rand(3, 2))
