@@ -33,7 +33,7 @@ def test_the_arm_after_which_the_function_raises_is_left_out(function):
 
 def test_trace_does_not_raise_the_error_of_a_guessed_path_as_the_calls_own():
     def function(x):
-        y = rows_or_total(x) + total_or_rows(x)
+        y = torch.stack([*(a for a in (b for b in [c * 2 for c in x] if b[0] > 0) if a[1] > 0)])
         return y * y.detach().numpy().max()
 
     with pytest.raises(autodiff.CompileError, match="a branch was guessed"):
