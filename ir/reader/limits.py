@@ -22,7 +22,7 @@ _SHORT = 2**14  # Characters. Such a text is parsed in a moment, whatever it hol
 _MOST_BRACKETS = MAX_NESTING + 4  # An item stands within those of a header, a type or attributes.
 _IGNORED = re.compile(r'#[^\n]*|"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?')
 _BLOCK = re.compile(r"block(?<![\w%.:]block)(?=[0-9]++\s*+\()")
-_WIDE_TYPE = re.compile(rf":\s*+[A-Z]\w*+\((?:[^,():=]*+,){{{MAX_RANK}}}[^,():=]*+[,)]")
+_WIDE_TYPE = re.compile(rf":(?<!::)\s*+[A-Z]\w*+\((?:[^,():=]*+,){{{MAX_RANK}}}[^,():=]*+[,)]")
 _LONG_INTEGER = re.compile(r"[0-9](?<![\w.%][0-9])[0-9]{20,}+(?![\w.])")
 
 

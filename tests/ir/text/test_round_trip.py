@@ -192,3 +192,16 @@ def test_text_does_not_depend_on_the_order_in_which_constants_were_made():
         graph.block.set_results([graph.constant(2.0), graph.constant(1)])
     assert str(graphs[0]) == str(graphs[1])
     assert "return (%0, %1)" in str(graphs[0])
+
+
+def test_a_long_text_may_have_a_node_with_more_operands_than_a_tensor_has_dimensions():
+    count = 1500
+    names = [f"%x{at}" for at in range(count)]
+    inputs = ", ".join(f"{name} : Float(2)" for name in names)
+    text = f"""graph({inputs}):
+      %list : Tensor[] = prim::ListConstruct({", ".join(names)})
+      %dim : int = prim::Constant[value=0]()
+      %y : Tensor = aten::stack(%list, %dim)
+      return (%y)"""
+    rows = torch.randn(count, 2)
+    assert torch.equal(autodiff.run(autodiff.parse(text), *rows)[0], rows)
