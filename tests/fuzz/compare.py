@@ -25,6 +25,18 @@ class Finding(NamedTuple):
     detail: str
 
 
+class Strides(NamedTuple):
+    """Those of the dimensions with several elements."""
+
+    own: tuple[int, ...]
+    without_gaps: tuple[int, ...]
+
+    @staticmethod
+    def of(x):
+        x = x.detach().squeeze()
+        return Strides(x.stride(), (x if 0 in x.stride() else torch.empty_like(x)).stride())
+
+
 def observe(function, arguments, order=2):
     """Everything that a caller can see, by name."""
     outputs = function(*arguments)
@@ -33,8 +45,7 @@ def observe(function, arguments, order=2):
     seen |= effects.observed()
     seen |= {f"requires_grad {at}": x.requires_grad for at, x in enumerate(outputs)}
     for at, x in enumerate(outputs):
-        strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
-        seen[f"strides {at}"] = strides if x.numel() else None
+        seen[f"strides {at}"] = Strides.of(x) if x.numel() else None
         seen[f"aliases {at}"] = [_kinship(x, other) for other in (*arguments, *outputs)]
     leaves = [x for x in arguments if x.requires_grad and x.is_leaf]
     yield from seen.items()
@@ -114,6 +125,8 @@ def check(program, back_ends=DEFAULT, strict=False, order=2):
 def _check(program, back_ends, strict, order, ulps):
     tolerance = 1e-9 if program.dtype == torch.float64 else 3e-4
     calls = [(n, expectations(program, n, tolerance, order, ulps)) for n in program.sizes]
+    # A view with gaps comes out of an arm or a step without them.
+    has_blocks = any(line.endswith(":") for line in program.lines)
     for back_end in back_ends:
         with (
             mock.patch.dict(os.environ, AUTODIFF_KERNELS=BACK_ENDS[back_end]),
@@ -131,16 +144,22 @@ def _check(program, back_ends, strict, order, ulps):
                     k: x for k, x in expected.items() if not by_text or k.split()[0] not in UNSEEN
                 }
                 observed = observe(compiled, program.arguments(sizes), order)
-                if problem := _compare(observed, wanted, tolerance):
+                if problem := _compare(observed, wanted, tolerance, has_blocks):
                     return Finding(back_end, problem[0], f"at {sizes}: {problem[1]}")
     return None
 
 
-def _compare(observed, expected, tolerance):
+def _has_closed_gaps(actual, expected):
+    return type(actual) is type(expected) is Strides and actual.own == expected.without_gaps
+
+
+def _compare(observed, expected, tolerance, may_close_gaps):
     try:
         # Nothing past the last expectation is asked for: eager itself may refuse it.
         seen = (item for name, item in observed if name in expected)
         for (name, wanted), item in zip(expected.items(), seen, strict=False):
+            if may_close_gaps and _has_closed_gaps(item, wanted):
+                continue
             if not _close(item, wanted, tolerance):
                 return name.split()[0], f"{name} is\n{item}\nbut in eager\n{wanted}"
     except Refused:
