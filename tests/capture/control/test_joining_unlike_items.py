@@ -57,3 +57,13 @@ def test_pieces_of_a_tensor_whose_size_a_branch_chooses(use):
     for sign in 1, -1:
         x = (torch.rand(3, 4) * sign).requires_grad_()
         assert_like_eager(function, [x, leaf(5, 4)], compiled=compiled)
+
+
+def test_items_keep_their_strides_if_a_step_adds_several():
+    def function(xs):
+        items = [x + n for x in xs for n in range(2)]
+        return sum(items), items[3]
+
+    xs = torch.randn(5, 4, 2).mT.requires_grad_()
+    compiled = assert_like_eager(function, [xs])
+    assert [y.stride() for y in compiled(xs)] == [y.stride() for y in function(xs)]

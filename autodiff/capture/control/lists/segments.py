@@ -209,9 +209,13 @@ def row_of(capture: Capture, leaf: Any) -> torch.Tensor:
 
 def pick_rows(capture: Capture, stack: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     """Those rows of the stack, each laid out as it was."""
-    picked = stack.index_select(0, positions.to(stack.device))
-    order = 0, *(dim for dim in capture.tracer.order_of(stack) if dim)
-    return capture.tracer.wrap(capture.tracer.value_of(picked), order=order)
+    return with_rows_like(capture, stack.index_select(0, positions.to(stack.device)), stack)
+
+
+def with_rows_like(capture: Capture, stack: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """A copy of the stack, whose rows are laid out as the other's are."""
+    order = 0, *(dim for dim in capture.tracer.order_of(other) if dim)
+    return capture.tracer.wrap(capture.tracer.value_of(stack), order=order)
 
 
 def make_segment(template: Template, stacks: Sequence[Any]) -> Segment:

@@ -16,6 +16,7 @@ from autodiff.capture.control.lists.segments import (
     note_stacks,
     row_of,
     stacks_among,
+    with_rows_like,
 )
 from autodiff.capture.control.templates import Mismatch, Ragged, Template
 from autodiff.capture.control.unions import Either
@@ -62,7 +63,8 @@ def joined(
         for slot in template.slots:
             pairs = zip(items, samples, slot.samples, strict=True)
             parts = [_rows(capture, *pair) for pair in pairs]
-            stacks.append(torch.cat([padded(capture, part, slot.type) for part in parts]))
+            whole = torch.cat([padded(capture, part, slot.type) for part in parts])
+            stacks.append(with_rows_like(capture, whole, parts[0]))
     originals = [s for slot in template.slots for s in slot.samples if isinstance(s, torch.Tensor)]
     what, runs = "an item of a list that is indexed at run time", stacks_among(items)
     capture.aliases.watch([*stacks, *originals, *template.objects], what, branch=retry)
