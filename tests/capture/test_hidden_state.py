@@ -8,6 +8,7 @@ import operator
 import weakref
 from types import SimpleNamespace
 from typing import Generic, TypeVar
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -259,3 +260,20 @@ def test_what_a_function_without_source_can_reach(read, change):
     compiled = assert_like_eager(scope["scaled"], [X])
     exec(change, scope)
     assert_like_eager(scope["scaled"], [X], compiled=compiled)
+
+
+@scenario
+def test_properties_of_an_enum_and_of_tensor(jit):
+    state = SimpleNamespace()
+
+    class Preset(enum.Enum):
+        SMALL = 1
+
+        @enum.property
+        def scale(self):
+            return self.value * state.scale
+
+    shifted = property(lambda x: x + state.scale)
+    with mock.patch.object(torch.Tensor, "shifted", shifted, create=True):
+        function = jit(lambda x: x.shifted * Preset.SMALL.scale + (x * 2).shifted)
+        return [function(X) for state.scale in (1, 2, 3)]

@@ -31,6 +31,7 @@ from autodiff.ir.torch_private import MODULE_TABLES
 if TYPE_CHECKING:
     from autodiff.capture.session import Capture
 
+_PROPERTIES = property, enum.property
 _FORWARDING = (threading.local, types.MethodType, *weakref.ProxyTypes)  # To another object.
 _PLAIN = ATOMS | {tuple, list, dict, set, slice, torch.Size}
 
@@ -186,6 +187,14 @@ def _is_slot(member: Any, cls: type, name: str) -> bool:
     return is_descriptor and member is places.slots_of(cls).get(name)
 
 
+def _is_users_property(member: Any) -> bool:
+    """As one that is patched onto `Tensor`, or an `enum.property`."""
+    getter = member.fget if type(member) in _PROPERTIES else None
+    return isinstance(getter, types.FunctionType) and not is_framework_file(
+        getter.__code__.co_filename
+    )
+
+
 def _is_framework_method(member: Any) -> bool:
     if isinstance(member, types.FunctionType):
         return member.__name__ != "forward" and is_framework(member.__module__)
@@ -205,12 +214,14 @@ def _bind(capture: Capture, member: Any, item: Any, cls: type, name: str) -> Any
         value = capture.call(member.func, item)
         external.write(external.attributes_of(item), name, value)
         return value
-    elif isinstance(getter, types.FunctionType):
+    elif isinstance(getter, types.FunctionType) and (
+        item is None or not _is_users_property(member)
+    ):
         _adopt(capture, member, cls, name)
         return capture.call(getter, member, item, cls)
     elif item is None:
         pass
-    elif isinstance(member, property) and member.fget is not None:
+    elif isinstance(member, _PROPERTIES) and member.fget is not None:
         _adopt(capture, member.fget, cls, name)
         return capture.call(member.fget, item)
     elif _is_slot(member, cls, name):
@@ -274,6 +285,8 @@ def _of_tensor(capture: Capture, tensor: torch.Tensor, name: str) -> Any:
         value = capture.external.read(capture.external.attributes_of(tensor), name)
         if value is not MISSING:
             return value
+    if _is_users_property(member := places.class_attribute(type(tensor), name)):
+        return _bind(capture, member, tensor, type(tensor), name)
     return getattr(tensor, name)
 
 
