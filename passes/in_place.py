@@ -169,7 +169,9 @@ def _late_readers(link: Update) -> Iterator[tuple[Value, Node, int]]:
             leaks = outer is not None and outer is not update and bool(outer.blocks)
             leaks = leaks and (user is outer or _is_end(user))
             inside_loop = outer is update and update.op is ops.loop and alias is not buffer
-            is_lazy = user.op is ops.item  # Kernels read it where its number is used.
+            # Kernels read an item where its number is used. The link of its own block sees to it.
+            in_arm = outer is update and update.op is ops.if_
+            is_lazy = user.op is ops.item and outer is not None and not in_arm
             if leaks or inside_loop or is_lazy or (outer is not None and _follows(outer, update)):
                 yield alias, user, position
 
