@@ -106,17 +106,20 @@ count_owners = _C.TensorBase._use_count
 _HIDING = torch._disable_dynamo(print).__code__
 
 
+def _is_wrapper_of_dynamo(function: Any, context: str) -> bool:
+    is_dynamos = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    return is_dynamos and function.__code__.co_qualname.startswith(f"{context}.__call__")
+
+
 def hidden_from_dynamo(function: Any) -> Any:
     """What a wrapper hides, or None. The first `torch.compile` wraps optimisers' methods so."""
-    is_dynamos = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
-    hides = is_dynamos and function.__code__.co_qualname.startswith("DisableContext.__call__")
+    hides = _is_wrapper_of_dynamo(function, "DisableContext")
     return vars(function).get("__wrapped__") if hides or function.__code__ is _HIDING else None
 
 
 def starts_dynamo(function: Any) -> bool:
     """Whether this is what `torch.compile` made of a function."""
-    is_dynamos = function.__globals__.get("__name__") == "torch._dynamo.eval_frame"
-    return is_dynamos and function.__code__.co_qualname.startswith("_TorchDynamoContext.__call__")
+    return _is_wrapper_of_dynamo(function, "_TorchDynamoContext")
 
 
 def untagged(function: Any) -> Any:

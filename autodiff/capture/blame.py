@@ -6,8 +6,10 @@ import copy
 import itertools
 import os
 import sys
+import traceback
 import types
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from attrs import evolve, frozen
 
@@ -89,42 +91,46 @@ def _without_frames(error: Exception) -> Exception | None:
         return None
 
 
-def _callee(link: types.TracebackType | None) -> Any:
-    if link is None or link.tb_frame.f_code.co_qualname != "Capture.call":
-        return None
-    return link.tb_frame.f_locals["callee"]
+def _hooks_of(frame: types.FrameType) -> Any:
+    return frame.f_locals.get(FRAME) if FRAME in frame.f_code.co_freevars else None
+
+
+def _calls_at(positions: Sequence[tuple[types.FrameType, int, int]]) -> tuple[Progress, ...]:
+    """From frames, outermost first, each with the instruction and the line that it had reached."""
+    calls: dict[int, Progress] = {}  # By the hooks, which all the parts of one call share.
+    inner_frames = [frame for frame, _, _ in positions[1:]]
+    for (frame, instruction, line), inner in itertools.zip_longest(positions, inner_frames):
+        if (hooks := _hooks_of(frame)) is not None:
+            spans = frame.f_code.co_positions()
+            _, _, column, _ = next(itertools.islice(spans, instruction // 2, None))
+            is_call = inner is not None and inner.f_code.co_qualname == "Capture.call"
+            callee = inner.f_locals["callee"] if is_call else None
+            code = original_of(hooks.function.__code__)
+            calls[id(hooks)] = Progress(code, hooks.function, line, column or 0, callee)
+    return tuple(calls.values())
 
 
 def calls_under_way() -> tuple[Progress, ...]:
-    link, frame = None, cast(types.FrameType | None, sys._getframe(1))
-    while frame is not None:
-        link = types.TracebackType(link, frame, frame.f_lasti, frame.f_lineno or 0)
-        frame = frame.f_back
-    return blame_for(Exception().with_traceback(link), "").calls
+    stack = traceback.walk_stack(sys._getframe(1))
+    return _calls_at([(frame, frame.f_lasti, line) for frame, line in stack][::-1])
 
 
 def blame_for(error: BaseException, reason: str) -> Blame:
-    calls: dict[int, Progress] = {}  # By the hooks, which all the parts of one call share.
+    positions = []
     chain: dict[int, Location] = {}
     link, innermost = error.__traceback__, ""
     while link is not None:
         frame, innermost = link.tb_frame, link.tb_frame.f_code.co_filename
-        hooks = frame.f_locals.get(FRAME) if FRAME in frame.f_code.co_freevars else None
-        if hooks is not None:
-            code, function = original_of(hooks.function.__code__), hooks.function
-            spans = frame.f_code.co_positions()
-            _, _, column, _ = next(itertools.islice(spans, link.tb_lasti // 2, None))
-            callee = _callee(link.tb_next)
-            calls[id(hooks)] = Progress(code, function, link.tb_lineno, column or 0, callee)
+        positions.append((frame, link.tb_lasti, link.tb_lineno))
         location = Location(innermost, link.tb_lineno)
         is_plumbing = is_compiler_file(innermost) or is_framework(frame.f_globals.get("__name__"))
         if not is_plumbing and (location.text or not chain):
-            chain[id(hooks or frame)] = location
+            chain[id(_hooks_of(frame) or frame)] = location
         link = link.tb_next
     is_autograds = innermost.startswith(_AUTOGRAD) or "autograd" in reason
     return Blame(
         reason,
-        tuple(calls.values()),
+        _calls_at(positions),
         tuple(location for location, _ in itertools.groupby(chain.values())),
         error if isinstance(error, Exception) else None,
         needs_python=isinstance(error, NeedsPython),
