@@ -48,8 +48,8 @@ class Tracker(Sealed):
         self.arrays: list[tuple[np.ndarray, np.ndarray]] = []  # Each with a copy of it as it was.
         self._sources: dict[int, tuple[Any, Source]] = {}
         self._hashed: dict[int, Source] = {}
-        # By the identity of a tuple as capture holds it: the real one, and each place that has it.
-        self._tuples: dict[int, tuple[Any, list[str]]] = {}
+        # By its identity: a tuple as capture holds it, the real one, and each place that has that.
+        self._tuples: dict[int, tuple[Any, Any, list[str]]] = {}
 
     def source_of(self, item: Any) -> Source | None:
         found = self._sources.get(id(item))
@@ -117,14 +117,14 @@ class Tracker(Sealed):
         ]
         same = all(new is old for new, old in zip(seen, children, strict=True))
         held = value if same else assemble(form, seen)
-        self._tuples.setdefault(id(held), (value, []))[1].append(variable)
+        self._tuples.setdefault(id(held), (held, value, []))[2].append(variable)
         return held
 
     def are_one_tuple(self, left: Any, right: Any) -> bool | None:
         """`is`, with guards, if both are tuples older than the call. Those have no `Source`."""
         if id(left) not in self._tuples or id(right) not in self._tuples:
             return None
-        (first, codes), (second, others) = self._tuples[id(left)], self._tuples[id(right)]
+        (_, first, codes), (_, second, others) = self._tuples[id(left)], self._tuples[id(right)]
         for code, other in itertools.product(codes, others):
             test = f"{code} {'is' if first is second else 'is not'} {other}"
             self.guards.require(test, "whether two tuples are one object changed")
